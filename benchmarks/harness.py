@@ -1,0 +1,96 @@
+"""What the benchmarks share: environments, texts, and timing a whole process."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+TORCH = "torch==2.13.0"
+REQUIREMENTS = {
+    "auto-round": "auto-round==0.16.1",
+    "llm-compressor": "llmcompressor==0.15.0",
+    "gptqmodel": "gptqmodel==7.6.0",
+    "bitlathe": f"--editable={HERE.parent}",
+}
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    peak_mb: float
+
+
+def environment(work: Path, tool: str) -> Path:
+    """The Python of an environment that holds only this tool, made on first use."""
+    folder = work / "envs" / tool
+    python = folder / "bin" / "python"
+    if not (folder / "ready").exists():
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        for packages in ([TORCH], [TORCH, REQUIREMENTS[tool]]):
+            subprocess.run([python, "-m", "pip", "install", "-q", *packages], check=True)
+        (folder / "ready").touch()
+    return python
+
+
+def command(
+    work: Path, tool: str, model: str, tokens: Path, out: Path, scheme: tuple[int, int], extra: str
+) -> list[str]:
+    """The command that has one tool quantize `model` to (bits, group size) on `tokens`."""
+    python, (bits, group_size) = environment(work, tool), scheme
+    if tool != "bitlathe":
+        script = HERE / "peers" / f"run_{tool.replace('-', '_')}.py"
+        words = [python, script, model, tokens, out, bits, group_size]
+    else:
+        rows = tokens.read_text().splitlines()
+        words = [python, "-m", "bitlathe", "quantize", model, "-o", out, "--dataset", tokens]
+        words += ["--bits", bits, "--group-size", group_size, "--device", "cpu"]
+        words += ["--nsamples", len(rows), "--seqlen", len(json.loads(rows[0])["input_ids"])]
+    return [*map(str, words), *extra.split()]
+
+
+def measure(words: list[str], log: Path) -> Cost:
+    """Wall time and peak resident memory of one process, from start to exit."""
+    # A child's peak starts from its parent's, so a small process in between does the measuring.
+    probe = (
+        "import resource, subprocess, sys;"
+        "code = subprocess.call(sys.argv[1:], stdout=sys.stderr);"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss); sys.exit(code)"
+    )
+    env = {**os.environ, "GPTQMODEL_CPU_WORKERS": str(os.cpu_count())}
+    start = time.perf_counter()
+    with log.open("w") as stream:
+        done = subprocess.run(
+            [sys.executable, "-c", probe, *words],
+            stdout=subprocess.PIPE,
+            stderr=stream,
+            cwd=log.parent,
+            env=env,
+            check=False,
+        )
+    if done.returncode:
+        raise SystemExit(f"{' '.join(words)} failed; see {log}")
+    return Cost(time.perf_counter() - start, int(done.stdout) / 1024)
+
+
+def technical_text() -> str:
+    """Out-of-domain text that every Python ships: its language reference."""
+    from pydoc_data.topics import topics
+
+    return "\n".join(topics[name] for name in sorted(topics))
+
+
+def write_windows(path: Path, model: str, text: str, count: int, length: int = 512) -> Path:
+    """Write the first `count` windows of `text` as rows of token ids."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    ids = tokenizer(text[: count * length * 10], add_special_tokens=False, verbose=False).input_ids
+    if len(ids) < count * length:
+        raise SystemExit(f"the text for {path.name} is shorter than {count} x {length} tokens")
+    rows = [{"input_ids": ids[i * length : (i + 1) * length]} for i in range(count)]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path

@@ -1,0 +1,18 @@
+"""A plugin-based post-training quantizer for language models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from bitlathe.errors import BitlatheError
+
+if TYPE_CHECKING:
+    from bitlathe._api import evaluate, load, plan, quantize, verify
+
+__all__ = ["BitlatheError", "evaluate", "load", "plan", "quantize", "verify"]
+
+
+def __getattr__(name: str) -> Any:
+    # The functions import torch, which `--help` and plugin manifests must not wait for.
+    if name in __all__:
+        return getattr(import_module("bitlathe._api"), name)
+    raise AttributeError(f"module 'bitlathe' has no attribute {name!r}")

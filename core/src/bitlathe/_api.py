@@ -1,0 +1,105 @@
+"""The Python API. The command line is a thin shell over it."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bitlathe import _evaluate
+from bitlathe._checkpoint.load import materialize
+from bitlathe._checkpoint.verify import open_sound, verify_checkpoint
+from bitlathe._cli.progress import Progress
+from bitlathe._data.batches import Encoder
+from bitlathe._data.sources import DataSource
+from bitlathe._engine.device import choose_device
+from bitlathe._engine.run import run_job
+from bitlathe._plan.job import prepare_job
+from bitlathe.contracts import Plan, Quality, Result, Verification
+from bitlathe.errors import RecipeError
+
+Location = str | os.PathLike[str]
+
+
+def quantize(
+    model: Location,
+    output: Location,
+    *,
+    overwrite: bool = False,
+    quiet: bool = False,
+    listeners: Sequence[object] = (),
+    **options: Any,
+) -> Result:
+    """Quantize a model folder or Hub id into `output`, resuming an unfinished run there.
+
+    `options` are the command's flags with underscores, such as `algo="gptq", group_size=64`.
+    `dataset` may also be a list of rows, and `recipe` a parsed config. `listeners` are objects
+    that implement listener hooks.
+    """
+    with Progress(quiet) as progress:
+        job = prepare_job(model, options, [*listeners, progress], runnable=True)
+        return run_job(job, Path(output).expanduser(), overwrite)
+
+
+def plan(model: Location, **options: Any) -> Plan:
+    """What `quantize` would do with the same options, from the config and tensor headers alone."""
+    return prepare_job(model, options, runnable=False).plan
+
+
+def evaluate(
+    checkpoint: Location,
+    *,
+    source: Location | None = None,
+    dataset: Any = None,
+    dataset_config: str | None = None,
+    dataset_split: str | None = None,
+    dataset_column: str | None = None,
+    nsamples: int = 16,
+    seqlen: int | None = None,
+    device: str | None = None,
+    trust_remote_code: bool = False,
+    disable: Sequence[str] = (),
+) -> Quality:
+    """Compare a checkpoint with its source model, on text that calibration did not see.
+
+    `seqlen` defaults to 512, or to the model's limit if that is lower.
+    """
+    chosen = choose_device(device)
+    opened = open_sound(checkpoint, trust_remote_code, disable)
+    longest = getattr(opened.model.text_config, "max_position_embeddings", None) or 2**31
+    seqlen = min(512, longest) if seqlen is None else seqlen
+    if nsamples < 1 or not 2 <= seqlen <= longest:
+        raise RecipeError(f"--nsamples must be positive, and --seqlen from 2 to {longest}.")
+    record = _evaluate.read_record(opened)
+    rows = list(dataset) if hasattr(dataset, "__next__") else dataset  # it is read twice
+    data = DataSource(rows, dataset_config, dataset_split, dataset_column, held_out=True)
+    encoder = Encoder(opened.model, opened.plugins, trust_remote_code)
+    batches = _evaluate.unseen_sequences(encoder, data, record, nsamples, seqlen)
+    name = None if source is None else os.fspath(source)
+    original = _evaluate.open_source(opened, record, name, trust_remote_code)
+    return _evaluate.compare(original, opened.model, batches, chosen)
+
+
+def load(
+    checkpoint: Location,
+    *,
+    device: str | None = None,
+    dtype: torch.dtype | None = None,
+    trust_remote_code: bool = False,
+    disable: Sequence[str] = (),
+) -> Any:
+    """A transformers model with the checkpoint's weights dequantized. It saves no memory.
+
+    `dtype` defaults to float32 on a CPU, and to the model's own type elsewhere.
+    """
+    chosen = choose_device(device)
+    opened = open_sound(checkpoint, trust_remote_code, disable)
+    return materialize(opened, chosen, dtype, trust_remote_code)
+
+
+def verify(
+    checkpoint: Location, *, trust_remote_code: bool = False, disable: Sequence[str] = ()
+) -> Verification:
+    """Check a checkpoint in any installed format. It is sound if `problems` is empty."""
+    return verify_checkpoint(checkpoint, trust_remote_code, disable)

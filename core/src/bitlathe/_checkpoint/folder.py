@@ -1,0 +1,39 @@
+"""Checks on the output folder, and writes that survive a crash."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from bitlathe._text import size_text
+from bitlathe.errors import OutputError
+
+
+def check_destination(output: Path, source: Path) -> None:
+    if output.resolve().is_relative_to(source.resolve()):
+        raise OutputError(f"{output} is in the source model's folder: choose another one.")
+    if output.exists() and not output.is_dir():
+        raise OutputError(f"{output} is a file: choose a folder.")
+
+
+def require_disk_space(folder: Path, needed: int) -> None:
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise OutputError(
+            f"The run needs {size_text(needed)} on the disk of {folder}, which has "
+            f"{size_text(free)} free: make room, or choose another folder."
+        )
+
+
+def write_json(path: Path, document: Any) -> None:
+    """Readers see the old file or the new one, never a part."""
+    temporary = path.with_name(f".{path.name}.partial")
+    temporary.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+    sync(temporary)
+    temporary.replace(path)
+
+
+def sync(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())

@@ -1,0 +1,109 @@
+"""The output's safetensors files, laid out before the run and filled in place.
+
+The plan knows every tensor's size, so no block waits in memory and nothing is merged at the end.
+The safetensors library can only write a whole file at once, hence the header is written here.
+"""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bitlathe._checkpoint.folder import sync, write_json
+from bitlathe._model.files import INDEX_FILE, SINGLE_FILE
+from bitlathe._model.tensor_files import DTYPES, SafetensorsFile
+from bitlathe.contracts import TensorSpec
+
+MAX_SHARD_BYTES = 4 * 10**9
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+class Shards:
+    def __init__(self, folder: Path, tensors: Mapping[str, TensorSpec]) -> None:
+        self.folder, self._tensors = folder, tensors
+        self._places: dict[str, tuple[str, int]] = {}
+        self._headers: dict[str, bytes] = {}
+        self.sizes: dict[str, int] = {}
+        self._touched: set[str] = set()
+        groups = _split(tensors)
+        for number, names in enumerate(groups, 1):
+            numbered = f"model-{number:05}-of-{len(groups):05}.safetensors"
+            self._lay_out(numbered if len(groups) > 1 else SINGLE_FILE, names)
+
+    @property
+    def file_names(self) -> list[str]:
+        return [*self.sizes, *([INDEX_FILE] if len(self.sizes) > 1 else [])]
+
+    def create(self) -> None:
+        self.folder.mkdir()
+        for name, header in self._headers.items():
+            with (self.folder / name).open("wb") as file:
+                file.write(header)
+                file.truncate(self.sizes[name])
+                if hasattr(os, "posix_fallocate"):
+                    # Claims the space now, so that a full disk shows before the work is done.
+                    os.posix_fallocate(file.fileno(), 0, self.sizes[name])
+        if len(self.sizes) > 1:
+            total = sum(spec.nbytes for spec in self._tensors.values())
+            weight_map = {name: file for name, (file, _) in sorted(self._places.items())}
+            index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+            write_json(self.folder / INDEX_FILE, index)
+
+    def is_intact(self) -> bool:
+        paths = {self.folder / name: size for name, size in self.sizes.items()}
+        return all(path.is_file() and path.stat().st_size == size for path, size in paths.items())
+
+    def write(self, name: str, tensor: Tensor, start: int = 0) -> None:
+        """Write a tensor, or a run of its elements from `start` on."""
+        file_name, offset = self._places[name]
+        with (self.folder / file_name).open("rb+") as file:
+            file.seek(offset + start * tensor.dtype.itemsize)
+            file.write(tensor.contiguous().reshape(-1).view(torch.uint8).numpy().data)
+        self._touched.add(file_name)
+
+    def write_all(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            self.write(name, tensor)
+
+    def read(self, name: str) -> Tensor:
+        return SafetensorsFile(self.folder / self._places[name][0]).read(name).clone()
+
+    def sync(self) -> None:
+        while self._touched:
+            sync(self.folder / self._touched.pop())
+
+    def _lay_out(self, file_name: str, names: list[str]) -> None:
+        entries: dict[str, Any] = {}
+        end = 0
+        # Wider types first keeps every tensor aligned, with no gaps.
+        for name in sorted(names, key=lambda name: -self._tensors[name].dtype.itemsize):
+            spec = self._tensors[name]
+            span = [end, end + spec.nbytes]
+            entries[name] = {
+                "dtype": _DTYPE_NAMES[spec.dtype],
+                "shape": spec.shape,
+                "data_offsets": span,
+            }
+            end = span[1]
+        text = json.dumps({"__metadata__": {"format": "pt"}, **entries}, separators=(",", ":"))
+        text += " " * (-len(text) % 8)
+        header = len(text).to_bytes(8, "little") + text.encode()
+        self._headers[file_name], self.sizes[file_name] = header, len(header) + end
+        for name, entry in entries.items():
+            self._places[name] = file_name, len(header) + entry["data_offsets"][0]
+
+
+def _split(tensors: Mapping[str, TensorSpec]) -> list[list[str]]:
+    groups: list[list[str]] = [[]]
+    size = 0
+    for name, spec in tensors.items():
+        if groups[-1] and size + spec.nbytes > MAX_SHARD_BYTES:
+            groups.append([])
+            size = 0
+        groups[-1].append(name)
+        size += spec.nbytes
+    return groups

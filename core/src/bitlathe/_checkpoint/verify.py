@@ -1,0 +1,116 @@
+"""Check a checkpoint's config against its tensors, and its tensors against each other."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from bitlathe._checkpoint.reader import Checkpoint
+from bitlathe._model.files import INDEX_FILE
+from bitlathe._model.model import is_finite
+from bitlathe._plan.contents import PackedLayer
+from bitlathe._text import some
+from bitlathe.contracts import Verification
+from bitlathe.errors import ModelError
+
+_PIECE = 2**24
+
+
+def verify_checkpoint(
+    name: str | os.PathLike[str], trust_remote_code: bool, disabled: Sequence[str] = ()
+) -> Verification:
+    checkpoint = Checkpoint(name, trust_remote_code, disabled, runnable=False)
+    plan, problems = checkpoint.plan, structural_problems(checkpoint)
+    faults = defaultdict(list)
+    for layer in checkpoint.packed:
+        if not _shape_fault(checkpoint, layer):
+            for fault in _value_faults(checkpoint, layer):
+                faults[fault].append(layer.stored_name)
+    stand_ins = {f"{layer.stored_name}.weight" for layer in checkpoint.packed}
+    for key in {keys[0] for keys in checkpoint.model.layout.sources.values()} - stand_ins:
+        if key in checkpoint.files.tensors and not _is_finite(checkpoint, key):
+            faults["NaN or infinity"].append(key)
+    problems += [f"{fault}: {some(sorted(names))}." for fault, names in faults.items()]
+    problems += _index_problems(checkpoint)
+
+    warnings = []
+    if conflicts := plan.fused_conflicts:
+        warnings.append(f"Layers that runtimes fuse differ in scheme: {some(conflicts)}.")
+    if checkpoint.strays:
+        warnings.append(f"The model class does not load {some(sorted(checkpoint.strays))}.")
+    runtimes = []
+    if plan.quantized and not problems:
+        runtimes = checkpoint.plugins.call("check_runtimes", plan=plan, config=checkpoint.config)
+    return Verification(
+        checkpoint.packer.name, len(checkpoint.packed), problems, warnings, runtimes or []
+    )
+
+
+def structural_problems(checkpoint: Checkpoint) -> list[str]:
+    """What the headers alone show."""
+    misshapen = [f for layer in checkpoint.packed if (f := _shape_fault(checkpoint, layer))]
+    blamed = {checkpoint.model.layout.layers[n].weight.parameter for n in checkpoint.undeclared}
+    found = {
+        "Packed, but the config declares them float": checkpoint.undeclared,
+        "Declared quantized, but not packed": checkpoint.unpacked,
+        "Packed tensors do not fit the declared scheme": misshapen,
+        "Tensors do not fit the model": [
+            fault for fault in checkpoint.model.faults() if fault.split()[0] not in blamed
+        ],
+    }
+    return [f"{title}: {some(names)}." for title, names in found.items() if names]
+
+
+def open_sound(
+    name: str | os.PathLike[str], trust_remote_code: bool, disabled: Sequence[str]
+) -> Checkpoint:
+    checkpoint = Checkpoint(name, trust_remote_code, disabled, runnable=True)
+    if problems := structural_problems(checkpoint):
+        raise ModelError(f"{name} is faulty. {' '.join(problems)}")
+    return checkpoint
+
+
+def _shape_fault(checkpoint: Checkpoint, layer: PackedLayer) -> str | None:
+    for suffix, expected in layer.tensors.items():
+        name = f"{layer.stored_name}.{suffix}"
+        found = checkpoint.files.tensors.get(name)
+        if found is None:
+            return f"{name} is missing"
+        # Readers cast scales to their own float type, so any will do.
+        floats = found.dtype.is_floating_point and expected.dtype.is_floating_point
+        if found.shape != expected.shape or not (floats or found.dtype == expected.dtype):
+            return (
+                f"{name} is {found.dtype} {list(found.shape)} in place of "
+                f"{expected.dtype} {list(expected.shape)}"
+            )
+    return None
+
+
+def _value_faults(checkpoint: Checkpoint, layer: PackedLayer) -> Iterator[str]:
+    weight, scheme = checkpoint.unpack(layer), layer.scheme
+    scales, zeros = weight.grid.scales, weight.grid.zeros
+    if not is_finite(scales):
+        yield "Scales are NaN or infinite"
+    elif not scales.any():
+        yield "All scales are zero"
+    if scheme.symmetric and bool((zeros != scheme.midpoint).any()):
+        yield "Symmetric zero points are off the midpoint, so the config names the wrong convention"
+    groups = weight.column_groups()
+    if int(groups.min()) < 0 or int(groups.max()) >= scales.shape[1]:
+        yield "The group index is out of range"
+    elif weight.group_index is not None and not checkpoint.plan.regroups:
+        yield "Groups are reordered, which the config does not declare"
+
+
+def _is_finite(checkpoint: Checkpoint, key: str) -> bool:
+    spec = checkpoint.files.tensors[key]
+    starts = range(0, spec.nbytes // spec.dtype.itemsize, _PIECE)
+    return all(is_finite(checkpoint.read(key).reshape(-1)[at : at + _PIECE]) for at in starts)
+
+
+def _index_problems(checkpoint: Checkpoint) -> list[str]:
+    files = checkpoint.files
+    if not files.index:
+        shadowed = (files.folder / INDEX_FILE).exists()
+        return [f"model.safetensors hides the shards of {INDEX_FILE}."] if shadowed else []
+    astray = [name for name, file in files.location.items() if files.index.get(name) != file]
+    return [f"The index omits or misplaces {some(astray)}."] if astray else []

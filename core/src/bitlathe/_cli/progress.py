@@ -1,0 +1,63 @@
+"""The listener that prints a run: its plan, its progress with time left, and its result."""
+
+import time
+from datetime import timedelta
+from typing import Self
+
+from rich import progress
+
+from bitlathe._cli import views
+from bitlathe.contracts import Plan, Result
+from bitlathe.hooks import hookimpl
+
+
+class Progress:
+    def __init__(self, quiet: bool) -> None:
+        self._out = views.console()
+        self._out.quiet = quiet
+        self._bar = progress.Progress(
+            progress.BarColumn(),
+            progress.TextColumn("{task.description}", markup=False),
+            console=self._out,
+            disable=quiet or not self._out.is_terminal,
+        )
+        self._task = self._bar.add_task("Preparing", total=None)
+        self._started = self._since = time.monotonic()
+        self._timed_blocks = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.live.stop()
+
+    @hookimpl
+    def bitlathe_run_started(self, plan: Plan) -> None:
+        views.show_plan(plan, self._out)
+        self._out.print()
+        self._bar.start()
+
+    @hookimpl
+    def bitlathe_notice(self, message: str) -> None:
+        self._out.print(message)
+        if not self._timed_blocks:
+            self._since = time.monotonic()
+
+    @hookimpl
+    def bitlathe_block_finished(self, finished: int, total: int, resumed: bool) -> None:
+        text = f"Block {finished} of {total}"
+        if resumed:
+            self._since = time.monotonic()
+            text += " was already done"
+        else:
+            self._timed_blocks += 1
+            left = (time.monotonic() - self._since) / self._timed_blocks * (total - finished)
+            text += f", {timedelta(seconds=round(left))} left"
+        self._bar.update(self._task, completed=finished, total=total, description=text)
+        if self._bar.disable:
+            self._out.print(text)
+
+    @hookimpl
+    def bitlathe_run_finished(self, result: Result) -> None:
+        self._bar.live.stop()
+        views.show_result(result, time.monotonic() - self._started, self._out)

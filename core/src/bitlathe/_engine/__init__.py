@@ -1,0 +1,1 @@
+"""Running a model one block at a time."""

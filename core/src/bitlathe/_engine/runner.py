@@ -1,0 +1,154 @@
+"""Load one block of a skeleton at a time, and run it with any weights."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from bitlathe._data.batches import Batch
+from bitlathe._engine.device import device_budget, precision, release_memory
+from bitlathe._engine.store import Store
+from bitlathe._engine.stream import Stream, suspend
+from bitlathe._model.model import Model, assign
+from bitlathe.contracts import LayerCall, Slot
+from bitlathe.contracts._products import linear
+
+Listener = Callable[[Sequence[LayerCall], list[list[Tensor]] | None], None]
+"""Hears layer calls twice: before they are computed, and again with their outputs."""
+
+
+class Runner(ExitStack):
+    """While it is open, the skeleton's blocks and layers report to it."""
+
+    def __init__(
+        self, model: Model, device: torch.device, budget: int, spill: Path, offload: bool = False
+    ) -> None:
+        super().__init__()
+        self.model, self.layout, self.device = model, model.layout, device
+        self.store = Store(device, 0 if offload else device_budget(device), budget, spill)
+        self._tensors: Mapping[str, Tensor] = {}
+        self._listener: Listener | None = None
+        self._forwards: dict[str, Callable[..., Any]] = {}
+        self._reader = self.enter_context(ThreadPoolExecutor(1))
+        self._prefetched: dict[str, Future[Mapping[str, Tensor]]] = {}
+
+        self.layout.run_layers = self._run_layers
+        for name, spec in self.layout.layers.items():
+            if (spec.block or name == self.layout.head) and not spec.is_expert:
+                self._intercept(name, partial(self._run_layer, name))
+        for unit in filter(None, [*self.layout.blocks, self.layout.head]):
+            self._intercept(unit, partial(suspend, unit))
+
+    def start(self, batches: list[Batch], count: int) -> list[Stream]:
+        """Run `count` streams up to the first block, then free what only that part needs."""
+        skeleton, first = self.model.skeleton, self.layout.blocks[0]
+        modules = list(skeleton.named_modules())
+        towers = tuple(
+            f"{name}."
+            for name, module in modules
+            if isinstance(module, PreTrainedModel) and name and not first.startswith(f"{name}.")
+        )
+        tables = tuple(f"{name}." for name, module in modules if isinstance(module, nn.Embedding))
+        names = self.model.contents[None]
+        if all(len(batch) == 1 for batch in batches):
+            names = [name for name in names if not name.startswith(towers)]
+        buffers = skeleton.named_buffers(remove_duplicate=False)
+        assign(skeleton, self._on_device({n: b for n, b in buffers if not b.is_meta}))
+        empty = assign(skeleton, self._on_device(self.model.read(names)))
+        streams = [Stream(skeleton, batches, self.store, self.device) for _ in range(count)]
+        for stream in streams:
+            self.callback(stream.close)
+            stream.start()
+        assign(skeleton, {n: t for n, t in empty.items() if n.startswith(towers + tables)})
+        return streams
+
+    @contextmanager
+    def loaded(self, unit: str, upcoming: str | None = None) -> Iterator[None]:
+        """Hold a block's weights on the device. On a GPU, the next block is read meanwhile."""
+        release_memory()
+        early = self._prefetched.pop(unit, None)
+        tensors = early.result() if early else self.model.read(self.model.contents[unit])
+        empty = assign(self.model.skeleton, self._on_device(tensors))
+        del early, tensors
+        if upcoming and self.device.type != "cpu":
+            names = self.model.contents[upcoming]
+            self._prefetched[upcoming] = self._reader.submit(self.model.read, names)
+        try:
+            yield
+        finally:
+            assign(self.model.skeleton, empty)
+
+    def tensor(self, slot: Slot) -> Tensor:
+        owner, _, leaf = slot.parameter.rpartition(".")
+        return slot.view(getattr(self.model.skeleton.get_submodule(owner), leaf))
+
+    def call(self, unit: str, stream: Stream, index: int) -> Any:
+        """Run the loaded block on one waiting batch. Use it within `using`."""
+        args, kwargs = stream.arguments(index)
+        if unit in self.layout.layers:
+            return self._run_layer(unit, *args)
+        return self._forwards[unit](*args, **kwargs)
+
+    @contextmanager
+    def using(
+        self,
+        tensors: Mapping[str, Tensor],
+        listener: Listener | None = None,
+        mixed_precision: bool | None = None,
+    ) -> Iterator[None]:
+        """Compute with `tensors` in place of the layers' weights and parameters of those names."""
+        parameters = {name: t for name, t in tensors.items() if name not in self.layout.layers}
+        self._tensors, self._listener = tensors, listener
+        originals = assign(self.model.skeleton, parameters)
+        try:
+            with precision(self.device, mixed_precision):
+                yield
+        finally:
+            assign(self.model.skeleton, originals)
+            self._tensors, self._listener = {}, None
+
+    def _intercept(self, name: str, replacement: Callable[..., Any]) -> None:
+        module = self.model.skeleton.get_submodule(name)
+        self._forwards.setdefault(name, module.forward)
+        module.forward = replacement
+        self.callback(vars(module).pop, "forward", None)
+
+    def _on_device(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: tensor.to(self.device) for name, tensor in tensors.items()}
+
+    def _run_layer(self, name: str, inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return self._run_layers([LayerCall((name,), inputs)], *args, **kwargs)[0][0]
+
+    def _run_layers(self, calls: Sequence[LayerCall], *args: Any, **kwargs: Any) -> list[list[Any]]:
+        if self._listener:
+            self._listener(calls, None)  # may suspend this pass, and return with other weights
+        outputs = [
+            [self._apply(n, call.inputs, args, kwargs) for n in call.layers] for call in calls
+        ]
+        if self._listener:
+            self._listener(calls, outputs)
+        return outputs
+
+    def _apply(self, name: str, inputs: Tensor, args: Any, kwargs: Any) -> Any:
+        spec, weight = self.layout.layers[name], self._tensors.get(name)
+        if spec.kind in ("Linear", "Conv1D"):
+            weight = self.tensor(spec.weight) if weight is None else weight
+            return linear(inputs, weight, self.tensor(spec.bias) if spec.bias else None)
+        # A router or a subclass does more than multiply, so its own forward must run.
+        changed = {} if weight is None else {spec.weight.parameter: spec.weight.view(weight)}
+        original = assign(self.model.skeleton, changed)
+        try:
+            return self._forwards[name](inputs, *args, **kwargs)
+        finally:
+            assign(self.model.skeleton, original)
+
+
+def hidden_state(output: Any) -> Tensor:
+    state: Tensor = output if isinstance(output, Tensor) else output[0]
+    return state

@@ -1,0 +1,96 @@
+"""The model's own forward pass, run for every batch and suspended before each block.
+
+Each block thus gets exactly the arguments that the model would give it, whatever code runs
+before or between blocks.
+"""
+
+import weakref
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from greenlet import getcurrent, greenlet
+from torch import Tensor
+
+from bitlathe._data.batches import Batch
+from bitlathe._engine.device import precision
+from bitlathe._engine.store import Store, tensors_in
+from bitlathe._model.skeleton import quiet_transformers
+
+
+@dataclass(frozen=True)
+class Call:
+    """A block call that is waiting for its result."""
+
+    unit: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def tensors(self) -> list[Tensor]:
+        return tensors_in([self.args, list(self.kwargs.values())])
+
+
+def suspend(unit: str, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for a block's forward."""
+    return getcurrent().parent.switch(Call(unit, args, kwargs))  # type: ignore[union-attr]
+
+
+class Stream:
+    def __init__(self, model: Any, batches: list[Batch], store: Store, device: Any) -> None:
+        self._store, self._device = store, device
+        self._passes: list[greenlet] = []
+        self._calls: list[Call | None] = [None] * len(batches)
+        self._held: list[list[weakref.ref[Tensor]]] = [[] for _ in batches]
+        self._model, self._batches = model, batches
+
+    def start(self) -> None:
+        embedded: list[Tensor] = []
+        embeddings = self._model.get_input_embeddings()
+        hook = embeddings.register_forward_hook(lambda _, __, output: embedded.append(output))
+        with hook, quiet_transformers():
+            for index, batch in enumerate(self._batches):
+                inputs = {name: tensor.to(self._device) for name, tensor in batch.items()}
+                self._passes.append(greenlet(partial(self._model, **inputs, use_cache=False)))
+                self._resume(index, (), embedded)
+                embedded.clear()
+
+    def waiting_at(self, unit: str) -> list[int]:
+        return [index for index, call in enumerate(self._calls) if call and call.unit == unit]
+
+    def tokens(self, index: int) -> int:
+        return self._batches[index]["input_ids"].numel()
+
+    def arguments(self, index: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        call = self._calls[index]
+        assert call is not None
+        fetch = self._store.fetch
+        return fetch(call.args), {name: fetch(value) for name, value in call.kwargs.items()}
+
+    def advance(self, index: int, output: Any) -> Any:
+        """Give a batch its block's output. Returns the model's output if that ends the pass."""
+        return self._resume(index, (output,), [])
+
+    def close(self) -> None:
+        for suspended in self._passes:
+            suspended.throw()
+        self._calls.clear()
+
+    def _resume(self, index: int, sent: tuple[Any, ...], also_held: list[Tensor]) -> Any:
+        held = [tensor for ref in self._held[index] if (tensor := ref()) is not None]
+        self._calls[index] = None
+        with self._store.restored(held), precision(self._device):
+            reply = self._passes[index].switch(*sent)
+        if not isinstance(reply, Call):
+            return reply
+        self._held[index] = [weakref.ref(tensor) for tensor in held]
+        del held  # so that the last block's input is freed before the next one is counted
+        self._calls[index] = reply
+        first = self._calls[0] if index else None
+        twins = first.tensors() if first else []
+        for position, tensor in enumerate([*reply.tensors(), *also_held]):
+            is_state = position == 0 or position >= len(twins)
+            if is_state or not self._store.share(tensor, twins[position]):
+                self._store.keep(tensor)
+            if not any(ref() is tensor for ref in self._held[index]):
+                self._held[index].append(weakref.ref(tensor))
+        return None

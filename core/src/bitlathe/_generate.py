@@ -1,0 +1,33 @@
+"""A checkpoint's answer to a prompt."""
+
+from collections.abc import Sequence
+
+from bitlathe._checkpoint.load import materialize
+from bitlathe._checkpoint.verify import open_sound
+from bitlathe._data.batches import Encoder
+from bitlathe._engine.device import choose_device
+from bitlathe._model.skeleton import quiet_transformers
+from bitlathe.errors import DataError
+
+
+def answer(
+    checkpoint: str,
+    prompt: str,
+    limit: int,
+    device: str | None,
+    trust_remote_code: bool,
+    disabled: Sequence[str],
+) -> str:
+    if not prompt.strip():
+        raise DataError("The prompt is empty.")
+    chosen = choose_device(device)
+    opened = open_sound(checkpoint, trust_remote_code, disabled)
+    encoder = Encoder(opened.model, opened.plugins, trust_remote_code)
+    tokenizer, is_chat = encoder.tokenizer, bool(encoder.tokenizer.chat_template)
+    text = encoder.render([{"role": "user", "content": prompt}], True) if is_chat else prompt
+    ids = tokenizer(text, add_special_tokens=not is_chat, return_tensors="pt").input_ids.to(chosen)
+    model = materialize(opened, chosen, None, trust_remote_code)
+    with quiet_transformers():
+        output = model.generate(ids, max_new_tokens=limit, do_sample=False)
+    reply: str = tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
+    return reply.strip() if is_chat else prompt + reply

@@ -1,0 +1,1 @@
+"""Reading a model: its files, its skeleton, its layout and its weights."""

@@ -1,0 +1,66 @@
+"""How transformers renames and merges stored tensors. The one user of its private loading API."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from copy import deepcopy
+from typing import Any
+
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+
+
+class Conversion:
+    def __init__(self, model: Any, keys: Iterable[str]) -> None:
+        self._model = model
+        self.state = dict(model.state_dict())
+        transforms = get_model_conversion_mapping(model)
+        renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
+        converters = [t for t in transforms if isinstance(t, WeightConverter)]
+        self._converters = {pattern: c for c in converters for pattern in c.source_patterns}
+        self._renamings = renamings
+
+        self.sources: dict[str, list[str]] = defaultdict(list)
+        """For each parameter or buffer, the stored tensors that it is made from."""
+        self.unused: list[str] = []
+        self._routes: dict[str, tuple[str, str]] = {}
+        prefix = model.base_model_prefix
+        for key in sorted(keys, key=dot_natural_key):
+            target, pattern = rename_source_key(key, renamings, converters, prefix, self.state)
+            if target not in self.state and key in self.state:
+                target, pattern = key, None
+            if target not in self.state:
+                self.unused.append(key)
+            elif pattern is None:
+                self.sources[target] = [key]
+            else:
+                self._routes[key] = target, pattern
+                first, *others = self._converters[pattern].target_patterns
+                for name in [target, *(target.replace(first, other) for other in others)]:
+                    self.sources[name].append(key)
+        self.sources = dict(self.sources)
+
+    def rename(self, key: str) -> str:
+        """A stored name in memory's spelling, leaving out any merging."""
+        prefix = self._model.base_model_prefix
+        return str(rename_source_key(key, self._renamings, [], prefix, self.state)[0])
+
+    def is_direct(self, parameter: str) -> bool:
+        """Whether the parameter is one stored tensor, at most renamed."""
+        return parameter in self.sources and self.sources[parameter][0] not in self._routes
+
+    def build(self, parameter: str, read: Callable[[str], Tensor]) -> Tensor:
+        keys = self.sources[parameter]
+        if self.is_direct(parameter):
+            return read(keys[0])
+        target, pattern = self._routes[keys[0]]
+        converter = deepcopy(self._converters[pattern])
+        for key in keys:
+            converter.add_tensor(target, key, self._routes[key][1], read(key))
+        built: Any = converter.convert(target, model=self._model, config=self._model.config)
+        return built[parameter][0] if isinstance(built[parameter], list) else built[parameter]  # type: ignore[no-any-return]

@@ -1,0 +1,122 @@
+"""An opened model: a skeleton, its layout, and a way to read any of its parameters."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from bitlathe._model.conversion import Conversion
+from bitlathe._model.describe import describe, tied_parameters
+from bitlathe._model.files import ModelFiles
+from bitlathe._plugins.selection import Plugins
+from bitlathe.contracts import Slot, TensorSpec
+from bitlathe.errors import ModelError
+
+
+class Tensors(Protocol):
+    files: ModelFiles
+    tensors: dict[str, TensorSpec]
+
+    def read(self, name: str) -> Tensor: ...
+
+
+class Model:
+    def __init__(self, source: Tensors, skeleton: Any, plugins: Plugins) -> None:
+        self.source, self.files, self.skeleton = source, source.files, skeleton
+        self.conversion = Conversion(skeleton, source.tensors)
+        self.layout = describe(skeleton, self.conversion, source.tensors, plugins)
+        self.parts: dict[str, list[tuple[Slot, Callable[[], Tensor]]]] = {}
+        """Parameters to assemble from parts, in place of the stored tensors' usual route."""
+        self._ties = tied_parameters(skeleton)
+
+        self.contents: dict[str | None, list[str]] = defaultdict(list)
+        """The parameters and stored buffers of each block and the head; under None, the rest."""
+        units = {*self.layout.blocks, self.layout.head}
+        depth = self.layout.blocks[0].count(".") + 1
+        parameters = dict(skeleton.named_parameters(remove_duplicate=False))
+        for name in self.conversion.state:
+            if name in parameters or name in self.conversion.sources:
+                owners = ".".join(name.split(".")[:depth]), name.rpartition(".")[0]
+                self.contents[next((o for o in owners if o in units), None)].append(name)
+
+    @property
+    def text_config(self) -> Any:
+        return self.skeleton.config.get_text_config()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type that readers load the model in."""
+        declared = self.files.config.get("dtype") or self.files.config.get("torch_dtype")
+        stored = (t.dtype for t in self.source.tensors.values() if t.dtype.is_floating_point)
+        dtype = getattr(torch, str(declared), None)
+        return dtype if isinstance(dtype, torch.dtype) else next(stored, torch.float32)
+
+    def faults(self) -> list[str]:
+        """Parameters that the files lack, or hold in another shape than the config implies."""
+        found = []
+        for name in (name for names in self.contents.values() for name in names):
+            stored, expected = self._stored_as(name), tuple(self.conversion.state[name].shape)
+            if stored is None:
+                found.append(f"{name} is missing")
+            elif stored not in self.parts and self.conversion.is_direct(stored):
+                shape = self.source.tensors[self.conversion.sources[stored][0]].shape
+                if shape != expected:
+                    found.append(f"{name} has shape {list(shape)} in place of {list(expected)}")
+        return found
+
+    def read(
+        self, names: Iterable[str], dtype: torch.dtype = torch.float32
+    ) -> Mapping[str, Tensor]:
+        return {name: self._read(name, dtype) for name in names}
+
+    def _stored_as(self, name: str) -> str | None:
+        candidates = name, self._ties.get(name)
+        return next(
+            (c for c in candidates if c in self.parts or c in self.conversion.sources), None
+        )
+
+    def _read(self, name: str, dtype: torch.dtype) -> Tensor:
+        stored, expected = self._stored_as(name) or name, self.conversion.state[name]
+        if stored in self.parts:
+            tensor = torch.empty(expected.shape, dtype=dtype)
+            for slot, read in self.parts[stored]:
+                slot.view(tensor).copy_(read())
+            return tensor
+        try:
+            tensor = self.conversion.build(stored, self._read_finite)
+        except RuntimeError as error:
+            raise ModelError(f"The stored parts of {name} do not fit together: {error}") from error
+        if tensor.shape != expected.shape:
+            raise ModelError(f"{name} has shape {list(tensor.shape)}, not {list(expected.shape)}.")
+        dtype = dtype if tensor.is_floating_point() else tensor.dtype
+        return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def _read_finite(self, key: str) -> Tensor:
+        tensor = self.source.read(key)
+        require_finite(tensor, f"The tensor {key} of {self.files.name}")
+        return tensor
+
+
+def is_finite(tensor: Tensor) -> bool:
+    if not tensor.is_floating_point() or tensor.numel() == 0:
+        return True
+    # The extremes carry any NaN or infinity, and need no temporary as large as the tensor.
+    return bool(torch.stack(tensor.aminmax()).isfinite().all())
+
+
+def require_finite(tensor: Tensor, what: str) -> None:
+    if not is_finite(tensor):
+        raise ModelError(f"{what} holds NaN or infinity, so the result would be broken.")
+
+
+def assign(module: torch.nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Put tensors in place of parameters or buffers, and return the ones that were there."""
+    previous = {}
+    for name, tensor in tensors.items():
+        path, _, leaf = name.rpartition(".")
+        owner = module.get_submodule(path)
+        table: Any = owner._parameters if leaf in owner._parameters else owner._buffers
+        previous[name], table[leaf] = table[leaf], tensor
+    return previous

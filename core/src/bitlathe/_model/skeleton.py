@@ -1,0 +1,82 @@
+"""Build a transformers model with no weights in it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+from bitlathe._model.files import ModelFiles
+from bitlathe.errors import ModelError
+
+_AUTO_CLASSES = {
+    "AutoModelForImageTextToText": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    "AutoModelForCausalLM": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+}
+
+
+def build_skeleton(files: ModelFiles, trust_remote_code: bool, *, runnable: bool) -> Any:
+    """Parameters are on the meta device. If `runnable`, computed buffers such as RoPE are real."""
+    remote = [name for name in _AUTO_CLASSES if name in files.config.get("auto_map", {})]
+    model_type = files.config.get("model_type")
+    if model_type not in transformers.CONFIG_MAPPING and not (remote and trust_remote_code):
+        raise ModelError(
+            f"{files.name} needs its own Python code: read it, then pass --trust-remote-code."
+            if remote
+            else f"transformers {transformers.__version__} does not know the model type "
+            f"{model_type!r} of {files.name}: upgrade transformers."
+        )
+    try:
+        with quiet_transformers():
+            config = transformers.AutoConfig.from_pretrained(
+                files.folder, trust_remote_code=trust_remote_code
+            )
+            if hasattr(config, "quantization_config"):
+                del config.quantization_config
+            auto = remote[0] if remote and trust_remote_code else _auto_class(files.name, config)
+            with _empty_weights(runnable):
+                model = getattr(transformers, auto).from_config(
+                    config, dtype=torch.float32, trust_remote_code=trust_remote_code
+                )
+    except ModelError:
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).split())
+        raise ModelError(f"transformers cannot build {files.name}: {reason}") from error
+    return model.eval().requires_grad_(False)
+
+
+def _auto_class(name: str, config: Any) -> str:
+    kind = config.model_type
+    masked = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    decoder = not config.is_encoder_decoder and (not masked or getattr(config, "is_decoder", False))
+    fitting = [auto for auto, classes in _AUTO_CLASSES.items() if kind in classes]
+    if not (decoder and fitting):
+        raise ModelError(
+            f"{name} ({kind}) is not a decoder-only language model: bitlathe quantizes only those, "
+            "so use a tool for encoders."
+        )
+    saved = [auto for auto in fitting if _AUTO_CLASSES[auto][kind] in (config.architectures or ())]
+    return (saved or fitting)[0]
+
+
+def _empty_weights(runnable: bool) -> Any:
+    if not runnable:
+        # Nothing is allocated even briefly, so a model of any size can be planned.
+        return torch.device("meta")
+    from accelerate import init_empty_weights
+
+    return init_empty_weights(include_buffers=False)
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Hide advice about generation settings and the like, which does not concern quantizing."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)

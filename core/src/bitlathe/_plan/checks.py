@@ -1,0 +1,96 @@
+"""Check a plan against the format and the runtimes, before any work."""
+
+from bitlathe._plugins.discovery import Catalog, Plugin
+from bitlathe._text import some
+from bitlathe.contracts import Plan, Scheme
+from bitlathe.errors import RecipeError
+from bitlathe.manifest import Capabilities
+
+_GROUP_SIZES = (16, 32, 64, 128, 256)
+_TENSOR_PARALLEL_SIZES = (1, 2, 4, 8, 16)
+
+
+def require_format_fits(plan: Plan, packer: Plugin, catalog: Catalog) -> None:
+    if lack := _lack(plan, packer.manifest.capabilities):
+        able = [
+            p.name for p in catalog.working("packer") if not _lack(plan, p.manifest.capabilities)
+        ]
+        remedy = f"Use --format {' or '.join(able)}." if able else "No installed format can."
+        raise RecipeError(f"The format {packer.name} cannot hold {lack}. {remedy}")
+    misfits = [
+        f"{spec.name} (width {spec.shape[1]}, groups of {scheme.group_size})"
+        for spec, scheme in plan.quantized
+        if spec.shape[1] % scheme.group_width(spec.shape[1])
+    ]
+    if misfits:
+        widths = {spec.shape[1] for spec, _ in plan.quantized}
+        offered = packer.manifest.capabilities.group_sizes or (*_GROUP_SIZES, -1)
+        fitting = [str(size) for size in offered if all(width % size == 0 for width in widths)]
+        raise RecipeError(
+            f"The group size does not divide the width of {some(misfits)}. "
+            f"These values of --group-size fit every layer: {', '.join(fitting) or 'none'}."
+        )
+
+
+def _lack(plan: Plan, capabilities: Capabilities) -> str | None:
+    if plan.regroups and not capabilities.group_index:
+        return "reordered groups, which need a group index"
+    for scheme in plan.schemes:
+        if scheme.bits not in capabilities.bits:
+            return f"{scheme.bits}-bit weights (it has {', '.join(map(str, capabilities.bits))})"
+        if not (scheme.symmetric or capabilities.asymmetric):
+            return "asymmetric weights"
+        if scheme.group_size not in (capabilities.group_sizes or [scheme.group_size]):
+            return f"groups of {scheme.group_size}"
+    return None
+
+
+def find_problems(plan: Plan) -> list[str]:
+    """What would make a finished checkpoint useless to a server."""
+    refusing = " and ".join(runtime.name for runtime in plan.runtimes if runtime.refusal)
+    consequence = f"{refusing or 'Serving runtimes'} would refuse the result"
+    problems = []
+    if conflicts := plan.fused_conflicts:
+        first = next(iter(conflicts.values()))
+        members = {layer.scheme: layer.spec.name for layer in reversed(first)}
+        example = "; ".join(f"{name}: {scheme or 'float'}" for scheme, name in members.items())
+        problems.append(
+            f"Layers that runtimes fuse need one scheme, and they differ in {some(conflicts)} "
+            f"({example}). {consequence}."
+        )
+    if protected := [spec for spec, _ in plan.quantized if spec.float_reason]:
+        names = [spec.name for spec in protected]
+        problems.append(
+            f"The recipe targets {some(names)}, which should stay in float "
+            f"({protected[0].float_reason}). {consequence}."
+        )
+    if not problems and plan.runtimes and all(runtime.refusal for runtime in plan.runtimes):
+        reasons = "; ".join(f"{runtime.name}: {runtime.refusal}" for runtime in plan.runtimes)
+        problems.append(f"No known runtime would load the result ({reasons}).")
+    return problems
+
+
+def tensor_parallel_sizes(plan: Plan) -> list[int]:
+    """The numbers of GPUs over which the heads, and every layer's groups, split evenly."""
+    config = plan.layout.model.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 1)
+    shared = getattr(config, "num_key_value_heads", None) or heads
+    hidden = getattr(config, "hidden_size", None)
+    # The layers that write to the residual stream are split by input, and so by group.
+    by_input = {
+        (spec.shape[1], scheme)
+        for spec, scheme in plan.quantized
+        if spec.shape[0] == hidden and (spec.is_expert or not spec.fused_into)
+        if not (spec.is_expert and not spec.name.endswith("down_proj"))
+    }
+    return [
+        size
+        for size in _TENSOR_PARALLEL_SIZES
+        if heads % size == 0 and (shared % size == 0 or size % shared == 0)
+        if all(_splits(width, scheme, size) for width, scheme in by_input)
+    ]
+
+
+def _splits(width: int, scheme: Scheme, parts: int) -> bool:
+    whole_words = width * scheme.bits % (32 * parts) == 0
+    return parts == 1 or (whole_words and width % (parts * max(scheme.group_size, 1)) == 0)

@@ -1,0 +1,83 @@
+"""Every tensor of the output, and where it comes from."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+from bitlathe._model.model import Model
+from bitlathe._plugins.selection import Plugins
+from bitlathe.contracts import LayerSpec, Plan, Scheme, Slot, TensorSpec
+
+
+@dataclass(frozen=True)
+class PackedLayer:
+    spec: LayerSpec
+    scheme: Scheme
+    stored_name: str
+    tensors: Mapping[str, TensorSpec]
+    """By suffix."""
+
+
+@dataclass
+class Contents:
+    """What one block, the head, or the rest of the model puts in the output."""
+
+    packed: list[PackedLayer] = field(default_factory=list)
+    copied: list[str] = field(default_factory=list)
+    extracted: dict[str, Slot] = field(default_factory=dict)
+    """Float parts of a fused parameter that is stored part by part from now on."""
+    tensors: dict[str, TensorSpec] = field(default_factory=dict)
+
+
+def list_contents(
+    plan: Plan, model: Model, plugins: Plugins, config: Mapping[str, Any]
+) -> dict[str | None, Contents]:
+    """The contents of each block, of the head if it is quantized, and under None the rest."""
+
+    @cache
+    def describe(shape: tuple[int, int], scheme: Scheme) -> Any:
+        return plugins.call(
+            "describe_tensors", shape=shape, scheme=scheme, limits=plan.limits, config=config
+        )
+
+    units: dict[str | None, Contents] = defaultdict(Contents)
+    units.update({unit: Contents() for unit in [None, *plan.layout.blocks]})
+    sources, stored = plan.layout.sources, model.source.tensors
+    split = {spec.fused_into for spec, _ in plan.quantized if spec.is_expert}
+    replaced: set[str] = set()
+    for layer in plan.layers:
+        spec = layer.spec
+        is_split = spec.is_expert and spec.fused_into in split
+        if not (layer.scheme or is_split):
+            continue
+        contents = units[spec.block or spec.name]
+        name = plugins.call("name_layer", layer=spec) or spec.disk_name
+        replaced.add(spec.weight.parameter)
+        slots = {"bias": spec.bias} if is_split and spec.bias else {}
+        if layer.scheme:
+            packed = PackedLayer(spec, layer.scheme, name, describe(spec.shape, layer.scheme))
+            contents.packed.append(packed)
+            contents.tensors |= {f"{name}.{key}": value for key, value in packed.tensors.items()}
+        else:
+            slots["weight"] = spec.weight
+        for suffix, slot in slots.items():
+            replaced.add(slot.parameter)
+            shape = tuple(slot.view(model.conversion.state[slot.parameter]).shape)
+            dtype = stored[sources[slot.parameter][0]].dtype
+            contents.extracted[f"{name}.{suffix}"] = slot
+            contents.tensors[f"{name}.{suffix}"] = TensorSpec(shape, dtype)
+
+    gone = {key for parameter in replaced for key in sources[parameter]}
+    owners = {
+        key: unit
+        for unit, parameters in model.contents.items()
+        if unit in units
+        for parameter in parameters
+        for key in sources.get(parameter, ())
+    }
+    for key in sorted(stored.keys() - gone):
+        units[owners.get(key)].copied.append(key)
+        units[owners.get(key)].tensors[key] = stored[key]
+    return dict(units)

@@ -1,0 +1,1 @@
+"""Finding installed plugins, and calling the selected ones."""

@@ -1,0 +1,107 @@
+"""Find the installed plugins' manifests. A broken one is recorded, never raised."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from difflib import get_close_matches
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+from stevedore.extension import Extension, ExtensionManager
+
+from bitlathe import manifest
+from bitlathe.errors import PluginError
+
+API_VERSION = 1
+KINDS: dict[str, type[manifest.Manifest]] = {
+    "algorithm": manifest.AlgorithmManifest,
+    "observer": manifest.ObserverManifest,
+    "packer": manifest.PackerManifest,
+    "adapter": manifest.AdapterManifest,
+    "listener": manifest.ListenerManifest,
+}
+_SOURCE_FOLDERS = {"observer": "observers", "packer": "packers"}
+
+
+@dataclass(frozen=True)
+class Plugin:
+    kind: str
+    name: str
+    distribution: str
+    manifest: Any
+    fault: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.kind} '{self.name}'"
+
+
+class _Manager(ExtensionManager[Any]):
+    def list_entry_points(self) -> list[EntryPoint]:
+        # stevedore's own cache drops each entry's distribution and can miss a quick reinstall.
+        return sorted(entry_points(group=self.namespace), key=lambda entry: entry.name)
+
+    def _load_one_plugin(self, ep: EntryPoint, *_: Any, **__: Any) -> Extension[Any]:
+        # Its failure callback would let AssertionError and SystemExit through.
+        try:
+            return Extension(ep.name, ep, ep.load(), None)
+        except (Exception, SystemExit) as error:
+            return Extension(ep.name, ep, error, None)  # type: ignore[arg-type]
+
+
+class Catalog:
+    """Every installed plugin."""
+
+    def __init__(self) -> None:
+        self.plugins = [plugin for kind in KINDS for plugin in _discover(kind)]
+
+    def of_kind(self, kind: str) -> list[Plugin]:
+        return [plugin for plugin in self.plugins if plugin.kind == kind]
+
+    def working(self, kind: str) -> list[Plugin]:
+        return [plugin for plugin in self.of_kind(kind) if not plugin.fault]
+
+    def get(self, kind: str, name: str) -> Plugin:
+        installed = {plugin.name.lower(): plugin for plugin in self.of_kind(kind)}
+        plugin = installed.get(name.strip().lower())
+        if plugin is None:
+            near = get_close_matches(name, installed, n=1, cutoff=0.8)
+            folder = f"./{_SOURCE_FOLDERS.get(kind, 'plugins')}/{name}"
+            remedy = f"Install its plugin (in a bitlathe checkout: pip install {folder})."
+            raise PluginError(
+                f"No {kind} named '{name}' is installed (there is: "
+                f"{', '.join(installed) or 'none'}). "
+                + (f"Did you mean '{near[0]}'?" if near else remedy)
+            )
+        if plugin.fault:
+            raise PluginError(f"The {plugin} cannot be used: {plugin.fault}.")
+        return plugin
+
+
+def _discover(kind: str) -> list[Plugin]:
+    by_name = defaultdict(list)
+    for extension in _Manager(f"bitlathe.{kind}s"):
+        by_name[extension.name].append(extension)
+    plugins = []
+    for name, extensions in by_name.items():
+        owners = sorted(_distribution(extension.entry_point) for extension in extensions)
+        # A plugin installed by itself and in the bundle is one plugin: both name the same object.
+        if len({extension.entry_point.value for extension in extensions}) > 1:
+            fault: str | None = f"{' and '.join(owners)} both use this name; uninstall one"
+        else:
+            fault = _fault(kind, extensions[0].plugin)
+        found = None if fault else extensions[0].plugin
+        plugins.append(Plugin(kind, name, owners[-1], found, fault))
+    return plugins
+
+
+def _distribution(entry: EntryPoint) -> str:
+    return f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.module
+
+
+def _fault(kind: str, loaded: object) -> str | None:
+    if isinstance(loaded, BaseException):
+        return f"importing it raised {type(loaded).__name__}: {loaded}"
+    if not isinstance(loaded, KINDS[kind]):
+        return f"its entry point is not a {KINDS[kind].__name__}"
+    if loaded.api_version != API_VERSION:
+        return f"it is written for plugin API {loaded.api_version}, and this is {API_VERSION}"
+    return None

@@ -1,0 +1,97 @@
+"""The plugins of one run, behind one pluggy manager."""
+
+import pkgutil
+import traceback
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import pluggy
+
+from bitlathe import hooks
+from bitlathe._plugins.discovery import Catalog, Plugin
+from bitlathe.errors import BitlatheError, PluginError
+
+_REQUIRED_HOOKS = {
+    "algorithm": ["quantize_block"],
+    "observer": ["observe"],
+    "packer": ["write_config", "describe_tensors", "pack", "unpack"],
+}
+
+
+class Plugins:
+    def __init__(
+        self,
+        selected: Iterable[Plugin],
+        options: Mapping[str, Any] | None = None,
+        listeners: Sequence[object] = (),
+    ) -> None:
+        self.selected = list(selected)
+        self._manager = pluggy.PluginManager("bitlathe")
+        self._manager.add_hookspecs(hooks)
+        for plugin in self.selected:
+            model = plugin.manifest.options
+            own = {k: v for k, v in (options or {}).items() if k in model.model_fields}
+            self._register(str(plugin), plugin, model.parse(own, f"The {plugin}"))
+        for number, listener in enumerate(listeners):
+            self._register(f"listener {type(listener).__name__} ({number + 1})", listener, None)
+
+    def _register(self, label: str, source: object, options: object) -> None:
+        try:
+            if isinstance(source, Plugin):
+                instance = pkgutil.resolve_name(source.manifest.implementation)(options)
+                for hook in _REQUIRED_HOOKS.get(source.kind, []):
+                    if not hasattr(instance, f"bitlathe_{hook}"):
+                        raise TypeError(f"it does not implement bitlathe_{hook}")
+                source = instance
+            self._manager.register(source, label)
+            self._manager.check_pending()
+        except BitlatheError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise PluginError(f"The {label} cannot be loaded: {_describe(error)}") from error
+
+    def call(self, hook: str, **arguments: Any) -> Any:
+        """Call `bitlathe_<hook>`. An unexpected exception is blamed on the plugin it came from."""
+        try:
+            return getattr(self._manager.hook, f"bitlathe_{hook}")(**arguments)
+        except BitlatheError:
+            raise
+        except (Exception, SystemExit) as error:
+            if is_out_of_memory(error):
+                raise
+            raise PluginError(f"The {self._culprit(error)} failed: {_describe(error)}") from error
+
+    def notice(self, message: str) -> None:
+        self.call("notice", message=message)
+
+    def _culprit(self, error: BaseException) -> str:
+        labels = {id(plugin): label for label, plugin in self._manager.list_name_plugin()}
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        owners = [labels.get(id(frame.f_locals.get("self"))) for frame in reversed(frames)]
+        return next(filter(None, owners), "plugin")
+
+
+def bystanders(catalog: Catalog, kinds: Iterable[str], disabled: Sequence[str]) -> list[Plugin]:
+    """The installed plugins of kinds that take part without being selected."""
+    optional = [*catalog.of_kind("adapter"), *catalog.of_kind("listener")]
+    if unknown := set(disabled) - {plugin.name for plugin in optional}:
+        raise PluginError(f"--disable names no installed adapter or listener: {min(unknown)}")
+    active = [p for p in optional if p.kind in kinds and p.name not in disabled]
+    for plugin in active:
+        # Going on without an adapter would silently change which layers are quantized.
+        if plugin.fault and plugin.kind == "adapter":
+            raise PluginError(
+                f"The {plugin} cannot be used: {plugin.fault}. "
+                f"Repair it, or pass --disable {plugin.name}."
+            )
+    return [plugin for plugin in active if not plugin.fault]
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    text = str(error).lower()
+    refused = "out of memory" in text or "allocate memory" in text
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and refused)
+
+
+def _describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"

@@ -1,0 +1,64 @@
+"""Find the recipe that `--recipe` points to, and have the right packer read it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from bitlathe._model.hub import fetch, looks_like_hub_id
+from bitlathe._plugins.discovery import Catalog
+from bitlathe._plugins.selection import Plugins
+from bitlathe._recipe.documents import read_document
+from bitlathe._recipe.record import RECORD_FILE, VERSION_KEY, Provenance, parse_record
+from bitlathe.contracts import Reading
+from bitlathe.errors import RecipeError
+
+# The files of a quantized model's folder, from the one that says most about how it was made.
+_CANDIDATES = [
+    RECORD_FILE,
+    "recipe.yaml",
+    "quantize_config.json",
+    "quantization_config.json",
+    "quant_config.json",
+    "config.json",
+]
+
+
+def read_recipe(source: Any, catalog: Catalog) -> tuple[Reading, Provenance | None]:
+    """Read a file, folder, Hub id or parsed document. Our own records bring their provenance."""
+    if isinstance(source, Mapping):
+        document, where = dict(source), "The recipe"
+    else:
+        path = _locate(str(source))
+        document, where = read_document(path), str(path)
+    document = {str(key).strip().lower(): value for key, value in document.items()}
+    if VERSION_KEY in document:
+        record = parse_record(document, where)
+        return Reading(record.recipe), record.provenance
+    if "model_type" in document or "quantization_config" in document:
+        inner = document.get("quantization_config")
+        if not isinstance(inner, dict):
+            raise RecipeError(f"{where} is the config of a model that is not quantized.")
+        document = inner
+    packers = catalog.working("packer")
+    try:
+        reading: Reading | None = Plugins(packers).call("read_config", document=document)
+    except RecipeError as error:
+        raise RecipeError(f"{where}: {error}") from None
+    if reading is None:
+        names = ", ".join(packer.name for packer in packers)
+        raise RecipeError(f"{where} is not a config of any installed format ({names}).")
+    return reading, None
+
+
+def _locate(source: str) -> Path:
+    path = Path(source).expanduser()
+    if path.exists() and not path.is_dir():
+        return path
+    if not path.is_dir():
+        if path.suffix in (".json", ".yaml", ".yml") or not looks_like_hub_id(source):
+            raise RecipeError(f"The recipe {source} does not exist.")
+        path = fetch(source, None, _CANDIDATES)
+    for name in _CANDIDATES:
+        if (path / name).is_file():
+            return path / name
+    raise RecipeError(f"{source} holds none of {', '.join(_CANDIDATES)}.")

@@ -1,0 +1,155 @@
+"""Lay the user's flags over a recipe file and the defaults, and select the plugins."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from bitlathe._plugins.discovery import Catalog, Plugin
+from bitlathe._plugins.selection import bystanders
+from bitlathe._recipe.files import read_recipe
+from bitlathe._recipe.record import PYTHON_DATA, Provenance
+from bitlathe._recipe.settings import (
+    BEST_EFFORT_ALGORITHM,
+    DEFAULT_ALGORITHM,
+    DEFAULT_FORMAT,
+    Settings,
+)
+from bitlathe.contracts import Reading, Recipe, Rule
+from bitlathe.errors import RecipeError
+from bitlathe.manifest import Options
+
+_DATASET_FIELDS = ("dataset", "dataset_config", "dataset_split", "dataset_column")
+_CALIBRATION_FIELDS = (*_DATASET_FIELDS, "nsamples", "seqlen", "batch_size", "offload_activations")
+_SHARED_FIELDS = [name for name in Settings.model_fields if name in Recipe.model_fields]
+
+
+@dataclass(frozen=True)
+class Request:
+    settings: Settings
+    recipe: Recipe
+    algorithm: Plugin
+    packer: Plugin
+    selected: list[Plugin]
+    notes: list[str]
+    repeats: Provenance | None
+    """The earlier run whose record is the recipe."""
+
+
+class _LayerScheme(Options):
+    bits: int | None = None
+    group_size: int | None = None
+    asym: bool | None = None
+
+
+def make_request(keywords: Mapping[str, Any], catalog: Catalog) -> Request:
+    given = {name: value for name, value in keywords.items() if value is not None}
+    options = {name: given.pop(name) for name in list(given) if name not in Settings.model_fields}
+    for name in ("ignore", "layer", "disable"):
+        if isinstance(given.get(name), str):
+            given[name] = [given[name]]
+    settings = Settings.parse(given, "Option")
+    reading, repeats = Reading(Recipe()), None
+    if settings.recipe is not None:
+        reading, repeats = read_recipe(settings.recipe, catalog)
+    stored, notes = reading.recipe, list(reading.notes)
+
+    default = BEST_EFFORT_ALGORITHM if settings.effort == "best" else DEFAULT_ALGORITHM
+    algorithm = catalog.get("algorithm", settings.algo or stored.algorithm or default)
+    packer = catalog.get("packer", settings.format or stored.format or DEFAULT_FORMAT)
+    if algorithm.manifest.calibration == "none":
+        _refuse_calibration_flags(settings, algorithm)
+    preset = algorithm.manifest.efforts.get(settings.effort, {})
+    resolved = _resolve_options(algorithm, stored.options, {**preset, **options})
+
+    own_observer = algorithm.manifest.observer
+    if callable(own_observer):
+        own_observer = own_observer(algorithm.manifest.options.parse(resolved, "Option"))
+    observer = catalog.get("observer", settings.observer or stored.observer or own_observer)
+    others = [observer, packer, *bystanders(catalog, ("adapter", "listener"), settings.disable)]
+    for plugin in others:
+        resolved |= _resolve_options(plugin, stored.options, options)
+    for name in options.keys() - resolved.keys():
+        raise RecipeError(_explain_stray_option(name, catalog, [algorithm, *others]))
+    if dropped := sorted(stored.options.keys() - resolved.keys()):
+        notes.append(f"No selected plugin takes these options of the recipe: {', '.join(dropped)}.")
+
+    names = {"algorithm": algorithm.name, "format": packer.name, "observer": observer.name}
+    recipe = Recipe.parse(_override(stored, settings) | names | {"options": resolved}, "Option")
+    return Request(settings, recipe, algorithm, packer, [algorithm, *others], notes, repeats)
+
+
+def _override(stored: Recipe, settings: Settings) -> dict[str, Any]:
+    flags = {name: getattr(settings, name) for name in _SHARED_FIELDS}
+    flags["symmetric"] = None if settings.asym is None else not settings.asym
+    flags = {name: value for name, value in flags.items() if value is not None}
+    fields = dict(stored)
+    if "dataset" in flags:
+        fields |= dict.fromkeys(_DATASET_FIELDS)
+        flags["dataset"] = describe_dataset(flags["dataset"])
+    if settings.effort:
+        fields["nsamples"] = None
+    # A flag such as --group-size holds for every layer, also where the file says otherwise.
+    cleared = {name: None for name in ("bits", "group_size", "symmetric") if name in flags}
+    rules = [_own_rule(pattern, "--ignore", quantize=False) for pattern in settings.ignore]
+    if settings.lm_head is False:
+        rules.append(Rule(pattern="lm_head", match="name", quantize=False))
+    rules += [_layer_rule(text) for text in settings.layer]
+    rules += [rule.model_copy(update=cleared) for rule in stored.rules]
+    return fields | flags | {"rules": rules}
+
+
+def describe_dataset(dataset: Any) -> str:
+    if not isinstance(dataset, str | os.PathLike):
+        return PYTHON_DATA
+    path = Path(dataset).expanduser()
+    return str(path.resolve() if os.path.exists(path) else dataset)
+
+
+def _own_rule(pattern: str, flag: str, **fields: Any) -> Rule:
+    return Rule.parse({"pattern": pattern, **fields}, f"{flag} {pattern!r}")
+
+
+def _layer_rule(text: str) -> Rule:
+    pattern, _, scheme = text.rpartition(":")
+    pairs = [part.replace("group-size", "group_size").partition("=") for part in scheme.split(",")]
+    if not pattern or not all(equals for _, equals, _ in pairs):
+        raise RecipeError(f"--layer {text!r} should look like self_attn:bits=8,group_size=32.")
+    own = _LayerScheme.parse({key: value for key, _, value in pairs}, f"--layer {text!r}")
+    symmetric = None if own.asym is None else not own.asym
+    return _own_rule(
+        pattern, "--layer", bits=own.bits, group_size=own.group_size, symmetric=symmetric
+    )
+
+
+def _resolve_options(
+    plugin: Plugin, stored: Mapping[str, Any], given: Mapping[str, Any]
+) -> dict[str, Any]:
+    model: type[Options] = plugin.manifest.options
+    own = [
+        {k: v for k, v in source.items() if k in model.model_fields} for source in (stored, given)
+    ]
+    return model.parse(model.override(*own), f"The {plugin}").model_dump(mode="json")
+
+
+def _refuse_calibration_flags(settings: Settings, algorithm: Plugin) -> None:
+    for name in (*_CALIBRATION_FIELDS, "effort", "max_memory"):
+        if getattr(settings, name) is not None:
+            raise RecipeError(f"The {algorithm} uses no data, so {_flag(name)} has no effect.")
+
+
+def _explain_stray_option(name: str, catalog: Catalog, selected: list[Plugin]) -> str:
+    working = [plugin for plugin in catalog.plugins if not plugin.fault]
+    owners = [str(plugin) for plugin in working if name in plugin.manifest.options.model_fields]
+    if owners:
+        chosen = ", ".join(map(str, selected[:3]))
+        return f"{_flag(name)} belongs to the {' and the '.join(owners)}; this run has {chosen}."
+    known = [*Settings.model_fields, *(f for p in working for f in p.manifest.options.model_fields)]
+    near = get_close_matches(name, known, n=1)
+    return f"There is no option '{name}'." + (f" Did you mean '{near[0]}'?" if near else "")
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,59 @@
+"""bitlathe.json: the resolved recipe, provenance and report that every output carries."""
+
+from collections.abc import Mapping
+from importlib.metadata import version
+from typing import Any
+
+from pydantic import Field
+
+from bitlathe._plugins.discovery import Plugin
+from bitlathe.contracts import Recipe
+from bitlathe.errors import RecipeError
+from bitlathe.manifest import Options
+
+RECORD_FILE = "bitlathe.json"
+VERSION_KEY = "bitlathe_record"
+RECORD_VERSION = 1
+PYTHON_DATA = "<rows given in Python>"
+
+
+class Provenance(Options):
+    """With the recipe, everything that decides the output's bytes on one machine."""
+
+    source: str
+    revision: str
+    """A Hub commit, or a digest of a folder's config and weights."""
+    data_digest: str | None = None
+    calibration_tokens: int = 0
+    device: str
+    versions: dict[str, str]
+
+
+class Report(Options):
+    quantized_share: float
+    bits_per_weight: float
+    tokens_per_expert: dict[str, int] = Field(default_factory=dict)
+    notes: dict[str, list[str]] = Field(default_factory=dict)
+
+
+class Record(Options):
+    bitlathe_record: int = RECORD_VERSION
+    recipe: Recipe
+    provenance: Provenance
+    report: Report
+
+
+def parse_record(document: Mapping[str, Any], where: str) -> Record:
+    if document.get(VERSION_KEY) not in (RECORD_VERSION, str(RECORD_VERSION)):
+        raise RecipeError(
+            f"{where} has format version {document.get(VERSION_KEY)!r}, and this bitlathe reads "
+            f"{RECORD_VERSION}; upgrade bitlathe."
+        )
+    return Record.parse(document, where)
+
+
+def installed_versions(plugins: list[Plugin]) -> dict[str, str]:
+    packages = {name: version(name) for name in ("bitlathe", "torch", "transformers")}
+    return packages | {
+        f"{p.kind} {p.name}": p.distribution for p in plugins if p.kind != "listener"
+    }

@@ -1,0 +1,64 @@
+"""The core's own flags, which are also the keyword arguments of `quantize` and `plan`."""
+
+from typing import Any, Literal
+
+from pydantic import ByteSize, Field
+
+from bitlathe.manifest import Options
+
+DEFAULT_ALGORITHM = "lathe"
+BEST_EFFORT_ALGORITHM = "autoround"
+DEFAULT_FORMAT = "auto_round"
+
+
+def _flag(panel: str, metavar: str | None, text: str, default: Any = None) -> Any:
+    return Field(default, description=text, json_schema_extra={"panel": panel, "metavar": metavar})
+
+
+class Settings(Options):
+    recipe: Any = _flag(
+        "Method",
+        "FILE",
+        "A recipe or quantization config, or a quantized model's folder or Hub id.",
+    )
+    algo: str | None = _flag("Method", "NAME", f"The algorithm. Default: {DEFAULT_ALGORITHM}.")
+    format: str | None = _flag("Method", "NAME", f"The format. Default: {DEFAULT_FORMAT}.")
+    observer: str | None = _flag("Method", "NAME", "Chooses scales. Default: the algorithm's own.")
+    effort: Literal["quick", "standard", "best"] | None = _flag(
+        "Method", None, "Picks the sample count and the tuning. Default: standard."
+    )
+
+    bits: int | None = _flag("Scheme", "N", "Bits per weight. Default: 4.")
+    group_size: int | None = _flag(
+        "Scheme", "N", "Columns per scale; -1 for all. Default: the largest of 128, 64, 32 to fit."
+    )
+    asym: bool | None = _flag("Scheme", None, "Give each group a zero point of its own.")
+    signed_scales: bool | None = _flag(
+        "Scheme", None, "Let scales be negative, which is more accurate. Default: on."
+    )
+    ignore: list[str] = _flag("Scheme", "PATTERN", "Keep matching layers in float.", [])
+    layer: list[str] = _flag(
+        "Scheme", "PATTERN:SCHEME", "Such as self_attn:bits=8,group_size=32,asym=true.", []
+    )
+    lm_head: bool | None = _flag("Scheme", None, "Quantize an untied output layer too.")
+
+    dataset: Any = _flag(
+        "Calibration", "SOURCE", "A data file or Hub data set. Default: the built-in corpus."
+    )
+    dataset_config: str | None = _flag("Calibration", "NAME", "A Hub data set's config.")
+    dataset_split: str | None = _flag("Calibration", "NAME", "Its split. Default: train.")
+    dataset_column: str | None = _flag("Calibration", "NAME", "The column to read.")
+    nsamples: int | None = _flag("Calibration", "N", "Sequences. Default: 128 (GPU), 32 (CPU).")
+    seqlen: int | None = _flag("Calibration", "N", "Their length. Default: 2048 (GPU), 512 (CPU).")
+    batch_size: int | None = _flag("Calibration", "N", "Per pass. Default: 8 (GPU), 1 (CPU).")
+    seed: int | None = _flag("Calibration", "N", "Seeds the tuning. Default: 0.")
+
+    device: str | None = _flag("Run", "DEVICE", "cpu, cuda, cuda:1, mps, xpu. Default: a GPU.")
+    max_memory: ByteSize | None = _flag(
+        "Run", "SIZE", "RAM for activations; the rest go to disk. Default: half of what is free."
+    )
+    offload_activations: bool | None = _flag("Run", None, "Keep stored activations off the GPU.")
+    revision: str | None = _flag("Run", "REV", "The Hub model's branch, tag or commit.")
+    trust_remote_code: bool = _flag("Run", None, "Run the model's own Python files.", False)
+    disable: list[str] = _flag("Run", "NAME", "Leave out an adapter or listener.", [])
+    force: bool = _flag("Run", None, "Go on although runtimes would refuse the result.", False)

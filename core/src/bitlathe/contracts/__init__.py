@@ -1,0 +1,40 @@
+"""The types that pass between the core and its plugins. Import them from here."""
+
+from bitlathe.contracts._bitstream import pack_bits, unpack_bits
+from bitlathe.contracts._block import Block, Layer, Sample, Stage, Statistics
+from bitlathe.contracts._layout import LayerCall, LayerSpec, Layout, Slot
+from bitlathe.contracts._plan import Plan, PlannedLayer, Runtime
+from bitlathe.contracts._products import product
+from bitlathe.contracts._recipe import Dialect, Reading, Recipe, Rule
+from bitlathe.contracts._results import Quality, Result, Verification
+from bitlathe.contracts._weights import Grid, GridLimits, QuantizedWeight, Scheme, TensorSpec
+
+__all__ = [
+    "Block",
+    "Dialect",
+    "Grid",
+    "GridLimits",
+    "Layer",
+    "LayerCall",
+    "LayerSpec",
+    "Layout",
+    "Plan",
+    "PlannedLayer",
+    "Quality",
+    "QuantizedWeight",
+    "Reading",
+    "Recipe",
+    "Result",
+    "Rule",
+    "Runtime",
+    "Sample",
+    "Scheme",
+    "Slot",
+    "Stage",
+    "Statistics",
+    "TensorSpec",
+    "Verification",
+    "pack_bits",
+    "product",
+    "unpack_bits",
+]

@@ -1,0 +1,29 @@
+"""The bit stream that most integer formats share: values in turn, least significant bit first."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+# Eight values of b bits fill exactly b bytes, so one int64 serves every width up to 8.
+
+
+def pack_bits(values: Tensor, bits: int) -> Tensor:
+    """Pack uint8 [..., n] along the last axis into int32 [..., ceil(n * bits / 32)]."""
+    count = values.shape[-1]
+    octets = pad(values, (0, -count % 32)).contiguous().unflatten(-1, (-1, 8))
+    merged = torch.zeros(octets.shape[:-1], dtype=torch.int64, device=values.device)
+    for place in range(8):
+        merged |= octets[..., place].long() << (place * bits)
+    stream = merged.view(torch.uint8).unflatten(-1, (-1, 8))[..., :bits].flatten(-2)
+    return stream.contiguous().view(torch.int32)[..., : math.ceil(count * bits / 32)].contiguous()
+
+
+def unpack_bits(words: Tensor, bits: int, count: int) -> Tensor:
+    """The first `count` values of each packed row, as uint8."""
+    whole = pad(words, (0, -words.shape[-1] % bits)).clone(memory_format=torch.contiguous_format)
+    stream = whole.view(torch.uint8).unflatten(-1, (-1, bits))
+    merged = pad(stream, (0, 8 - bits)).flatten(-2).view(torch.int64)
+    places = [((merged >> (place * bits)) & ((1 << bits) - 1)).byte() for place in range(8)]
+    return torch.stack(places, -1).flatten(-2)[..., :count].contiguous()

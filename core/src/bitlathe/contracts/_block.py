@@ -1,0 +1,107 @@
+"""What an algorithm sees of the model: one block at a time."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bitlathe.contracts._weights import Grid, GridLimits, QuantizedWeight, Scheme
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    name: str
+    weight: Tensor
+    """The original weight, float32 [out, in]. Do not change it."""
+    scheme: Scheme
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Some calibration tokens, as they reach a group of layers. Each row is a token."""
+
+    inputs: Tensor
+    """[tokens, in], in the model as quantized so far."""
+    token_weights: Tensor | None = None
+    """[tokens]: a router's weights, if the layers belong to an expert."""
+    reference_inputs: Tensor | None = None
+    """The same tokens in the float model, if asked for."""
+    residual: Tensor | None = None
+    """[tokens, out]: the stream that the output is added to, in the output's own units.
+    Given with the reference, to a lone layer that is seen to be added in that way."""
+    reference_residual: Tensor | None = None
+
+
+class Statistics(ABC):
+    """Sums over calibration tokens. Keep them all in `totals`."""
+
+    totals: dict[str, Tensor]
+
+    @abstractmethod
+    def add(self, sample: Sample) -> None: ...
+
+
+class Stage(ABC):
+    """Layers whose inputs are ready at the same moment of the forward pass."""
+
+    groups: list[tuple[Layer, ...]]
+    """Each group's layers read the same input. Experts make a stage of many groups."""
+
+    @abstractmethod
+    def feed(
+        self, statistics: Mapping[tuple[Layer, ...], Statistics], reference: bool = False
+    ) -> None:
+        """Pass every calibration token of the given groups to their statistics."""
+
+
+class Block(ABC):
+    name: str
+    layers: dict[str, Layer]
+    """The layers to quantize."""
+    vectors: dict[str, Tensor]
+    """The norm weights and biases, which an algorithm may adjust."""
+    limits: GridLimits
+    device: torch.device
+    generator: torch.Generator
+    """A CPU generator seeded for this block alone, so that a resumed run repeats exactly."""
+    batch_count: int
+
+    @abstractmethod
+    def observe(self, weight: Tensor, scheme: Scheme, importance: Tensor | None = None) -> Grid:
+        """Ask the selected observer for a grid."""
+
+    @abstractmethod
+    def stages(self) -> Iterator[Stage]:
+        """The stages in forward order. Every layer is in exactly one."""
+
+    @abstractmethod
+    def use(self, name: str, weight: QuantizedWeight) -> None:
+        """Let later stages see this result. If it is final, no forward work is repeated."""
+
+    @abstractmethod
+    def adjust(self, name: str, vector: Tensor) -> None:
+        """Replace one of `vectors`, from now on and in the checkpoint."""
+
+    @abstractmethod
+    def forward(
+        self,
+        batch: int,
+        tensors: Mapping[str, Tensor],
+        *,
+        reference_inputs: bool = False,
+        mixed_precision: bool | None = None,
+    ) -> Tensor:
+        """The block's output with `tensors` in place of those layers' weights and vectors.
+
+        It is differentiable in them. `mixed_precision` is on by default where the device is a GPU.
+        """
+
+    @abstractmethod
+    def reference_output(self, batch: int) -> Tensor:
+        """What the float block gives in the float model."""
+
+    @abstractmethod
+    def note(self, message: str, layer: str | None = None) -> None:
+        """Record a fallback or the like, for the user and the report."""

@@ -1,0 +1,103 @@
+"""The description of a model that adapters refine."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A part of one of the model's parameters."""
+
+    parameter: str
+    view: Callable[[Tensor], Tensor] = lambda whole: whole
+    """Selects the part without copying, so that it can be written as well as read."""
+
+
+@dataclass(eq=False, kw_only=True)
+class LayerSpec:
+    """A matrix that could be quantized: a Linear, a Conv1D, a router or one expert's slice."""
+
+    name: str
+    """Its name in transformers' memory."""
+    disk_name: str
+    """Its name under the source checkpoint's prefixes."""
+    source_name: str | None = None
+    """The name of its own tensor in the source, less `.weight`, if it has one."""
+    shape: tuple[int, int]
+    """[out, in]."""
+    weight: Slot
+    bias: Slot | None = None
+    kind: str = "Linear"
+    """The class name that readers see."""
+    block: str | None = None
+    fused_into: str | None = None
+    """The module that serving runtimes merge it into. All members need one scheme."""
+    is_expert: bool = False
+    """If so, `fused_into` names the module that holds the experts."""
+    float_reason: str | None = None
+    """Why it stays in float unless the user insists."""
+
+    @property
+    def spellings(self) -> list[str]:
+        """Every name that a config may know it by."""
+        return list(dict.fromkeys(filter(None, (self.name, self.disk_name, self.source_name))))
+
+    @property
+    def size(self) -> int:
+        return self.shape[0] * self.shape[1]
+
+
+@dataclass(frozen=True)
+class LayerCall:
+    """Some layers, and the one input that they all read."""
+
+    layers: tuple[str, ...]
+    inputs: Tensor
+    tokens: Tensor | None = None
+    """Which of the batch's tokens the rows are, in rising order, if not all of them."""
+    token_weights: Tensor | None = None
+    """How much of each row's result reaches the block's output, as a router decides."""
+
+
+def _not_running(calls: Sequence[LayerCall]) -> list[list[Tensor]]:
+    raise RuntimeError("layers can be run only while their block is loaded")
+
+
+@dataclass(eq=False)
+class Layout:
+    model: Any
+    """The transformers model, with its parameters on the meta device."""
+    blocks: list[str]
+    """The decoder blocks' module names, in order."""
+    layers: dict[str, LayerSpec]
+    head: str | None
+    sources: dict[str, list[str]]
+    """For each parameter, the source tensors that it is made from."""
+    unloaded: list[str] = field(default_factory=list)
+    """Source matrices that the model class does not load, less `.weight`. They are copied."""
+    run_layers: Callable[[Sequence[LayerCall]], list[list[Tensor]]] = _not_running
+    """Computes each call's layers, as one stage. A forward that an adapter replaces calls this."""
+
+    def disk_spelling(self, module: str) -> str:
+        """The source checkpoint's name for a module that holds other modules."""
+        inside = [(p, keys[0]) for p, keys in self.sources.items() if p.startswith(f"{module}.")]
+        for parameter, key in inside:
+            # A key that ends as its parameter does differs only in the prefix.
+            if key.endswith(ending := parameter.removeprefix(module)):
+                return key.removesuffix(ending)
+        # Otherwise the ending was renamed too, and the prefix is as deep after the block's number.
+        if inside and (numbered := re.search(r"\.\d+\.", module)):
+            before, number, after = inside[0][1].partition(numbered[0])
+            depth = module[numbered.end() :].count(".") + 1
+            return before + number + ".".join(after.split(".")[:depth])
+        return module
+
+    @property
+    def block_lists(self) -> list[str]:
+        """The list that holds the blocks: its name in memory, then on disk if that differs."""
+        name = self.blocks[0].rpartition(".")[0]
+        return list(dict.fromkeys([name, self.disk_spelling(name)]))

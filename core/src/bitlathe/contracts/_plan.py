@@ -1,0 +1,108 @@
+"""A recipe resolved against one model."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+import torch
+
+from bitlathe.contracts._layout import LayerSpec, Layout
+from bitlathe.contracts._recipe import Recipe, Rule
+from bitlathe.contracts._weights import GridLimits, Scheme
+
+
+@dataclass(frozen=True)
+class PlannedLayer:
+    spec: LayerSpec
+    scheme: Scheme | None
+    """None keeps it in float."""
+    reason: str
+
+
+@dataclass(frozen=True)
+class Runtime:
+    name: str
+    refusal: str | None
+    """Why it will not load the checkpoint, or None if it will."""
+    usage: str
+    """How to load it. `{folder}` stands for the checkpoint as a Python string, and
+    `{shell_folder}` as a shell word."""
+
+    @classmethod
+    def transformers(
+        cls, plan: "Plan", refusal: str | None, packages: str, config: str | None = None
+    ) -> "Runtime":
+        """`config` is a `quantization_config` argument that the caller must pass."""
+        multimodal = hasattr(plan.layout.model.config, "vision_config")
+        auto = "AutoModelForImageTextToText" if multimodal else "AutoModelForCausalLM"
+        extra = f", quantization_config={config}" if config else ""
+        call = f"{auto}.from_pretrained({{folder}}, device_map='auto'{extra})"
+        return cls("transformers", refusal, f"{call}  # pip install {packages}")
+
+    @classmethod
+    def vllm(cls, refusal: str | None) -> "Runtime":
+        return cls("vLLM", refusal, "vllm serve {shell_folder}")
+
+    @classmethod
+    def sglang(cls, refusal: str | None) -> "Runtime":
+        return cls("SGLang", refusal, "python -m sglang.launch_server --model-path {shell_folder}")
+
+
+@dataclass(eq=False, kw_only=True)
+class Plan:
+    model: str
+    recipe: Recipe
+    layout: Layout
+    layers: list[PlannedLayer]
+    limits: GridLimits
+    regroups: bool = False
+    """Whether the weights carry a group index."""
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    matches: list[tuple[Rule, int]] = field(default_factory=list)
+    """How many layers each rule matches."""
+    notes: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    """Reasons why `quantize` stops unless it is forced."""
+    runtimes: list[Runtime] = field(default_factory=list)
+    tensor_parallel_sizes: list[int] = field(default_factory=list)
+    source_bytes: int = 0
+    output_bytes: int = 0
+    bits_per_weight: float = 0.0
+    """Over the quantized layers, counting scales and zero points."""
+    quantized_share: float = 0.0
+    """The share of the model's weights that is quantized."""
+    peak_memory: int = 0
+
+    @property
+    def quantized(self) -> list[tuple[LayerSpec, Scheme]]:
+        return [(layer.spec, layer.scheme) for layer in self.layers if layer.scheme]
+
+    @property
+    def main_scheme(self) -> Scheme:
+        """The scheme that most layers have."""
+        return Counter(scheme for _, scheme in self.quantized).most_common(1)[0][0]
+
+    @property
+    def quantizes_head(self) -> bool:
+        return any(spec.name == self.layout.head for spec, _ in self.quantized)
+
+    @property
+    def schemes(self) -> list[Scheme]:
+        return list(dict.fromkeys(scheme for _, scheme in self.quantized))
+
+    @property
+    def serving_fault(self) -> str | None:
+        """Why runtimes that fuse layers would refuse the result, in any format."""
+        if conflicts := self.fused_conflicts:
+            return f"the layers fused into {next(iter(conflicts))} differ in scheme"
+        if any(spec.float_reason and spec.block for spec, _ in self.quantized):
+            return "it expects routers and the like in float"
+        return None
+
+    @property
+    def fused_conflicts(self) -> dict[str, list[PlannedLayer]]:
+        """The fused sets whose members differ in scheme, by the fused module's name."""
+        sets = defaultdict(list)
+        for layer in self.layers:
+            if layer.spec.fused_into:
+                sets[layer.spec.fused_into].append(layer)
+        return {name: group for name, group in sets.items() if len({m.scheme for m in group}) > 1}

@@ -1,0 +1,103 @@
+"""What the user asked for, apart from any model."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AfterValidator, ConfigDict, Field
+
+from bitlathe.errors import RecipeError
+from bitlathe.manifest import Options
+
+
+def _check_group_size(size: int) -> int:
+    if size < 1 and size != -1:
+        raise ValueError("must be positive, or -1 for one group per output channel")
+    return size
+
+
+Bits = Annotated[int, Field(ge=1, le=8)]
+GroupSize = Annotated[int, AfterValidator(_check_group_size)]
+
+
+class Rule(Options):
+    """Gives the layers that it matches a scheme, or keeps them in float."""
+
+    pattern: str = Field(min_length=1)
+    match: Literal["segments", "name", "regex", "name_or_regex", "class"] = "segments"
+    """`segments` is the user's own kind. The others let each tool's config keep its meaning:
+    a whole name, a regex search, the first of those two that finds anything, or a class name."""
+    quantize: bool = True
+    bits: Bits | None = None
+    group_size: GroupSize | None = None
+    symmetric: bool | None = None
+
+
+class Recipe(Options):
+    """None leaves a choice to the planner. A plan's recipe has those choices filled in."""
+
+    algorithm: str | None = None
+    format: str | None = None
+    observer: str | None = None
+    options: dict[str, Any] = Field(default_factory=dict)
+    """The selected plugins' options."""
+
+    bits: Bits = 4
+    group_size: GroupSize | None = None
+    symmetric: bool = True
+    signed_scales: bool = True
+    rules: tuple[Rule, ...] = ()
+    """The first rule that matches a layer decides. Fields it leaves out come from above."""
+    quantize_unmatched: bool = True
+    lm_head: bool = False
+
+    dataset: str | None = None
+    dataset_config: str | None = None
+    dataset_split: str | None = None
+    dataset_column: str | None = None
+    nsamples: int | None = Field(None, ge=1)
+    seqlen: int | None = Field(None, ge=2)
+    batch_size: int | None = Field(None, ge=1)
+    seed: int = Field(0, ge=0, lt=2**32)
+    offload_activations: bool = False
+
+
+class Dialect(Options):
+    """A section of another tool's config. Its fields are the keys that have an effect."""
+
+    model_config = ConfigDict(extra="allow")
+    inert: ClassVar[Collection[str]] = ()
+    """Keys that are known to change nothing in the weights."""
+    unsupported: ClassVar[Mapping[str, str]] = {}
+    """Keys that must be empty or false, each with what it would ask for."""
+
+    def refusals(self) -> list[str]:
+        extra = {key.lower(): value for key, value in (self.model_extra or {}).items()}
+        asked = [key for key in self.unsupported if extra.get(key) not in (None, False, {}, [], "")]
+        return [f"{self.unsupported[key]} ({key})" for key in asked]
+
+    @staticmethod
+    def settle(sections: Iterable["Dialect"]) -> list[str]:
+        """Refuse all that `sections` cannot have, or return notes on the keys without effect."""
+        refusals: dict[str, None] = {}
+        idle: dict[str, bool] = {}
+        for section in sections:
+            refusals |= dict.fromkeys(section.refusals())
+            known = {*section.inert, *section.unsupported}
+            idle |= {key: key.lower() in known for key in section.model_extra or {}}
+        if refusals:
+            raise RecipeError(f"it asks for what bitlathe cannot do: {'; '.join(refusals)}.")
+        titles = {True: "Keys with no effect here", False: "Unknown keys, which have no effect"}
+        lists = {title: [k for k in idle if idle[k] == known] for known, title in titles.items()}
+        return [f"{title}: {', '.join(keys)}." for title, keys in lists.items() if keys]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A recipe as a packer read it from a file."""
+
+    recipe: Recipe
+    notes: list[str] = field(default_factory=list)
+    """Lines for the user: keys without effect, and choices made on their behalf."""
+    regroups: bool = False
+    """Whether a checkpoint with this config may carry a group index."""

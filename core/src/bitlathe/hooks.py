@@ -1,0 +1,141 @@
+"""The hooks that plugins implement. Mark each implementation with `@hookimpl`.
+
+An implementation may leave out arguments that it does not need, and must give them no defaults.
+"""
+
+# mypy: disable-error-code="empty-body"
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import pluggy
+from torch import Tensor
+
+from bitlathe.contracts import (
+    Block,
+    Grid,
+    GridLimits,
+    LayerSpec,
+    Layout,
+    Plan,
+    QuantizedWeight,
+    Reading,
+    Result,
+    Runtime,
+    Scheme,
+    TensorSpec,
+)
+
+hookimpl = pluggy.HookimplMarker("bitlathe")
+_hookspec = pluggy.HookspecMarker("bitlathe")
+
+# Adapters
+
+
+@_hookspec
+def bitlathe_describe_model(layout: Layout) -> None:
+    """Refine `layout` in place. Its model is a skeleton: shapes are known, values are not."""
+
+
+@_hookspec(firstresult=True)
+def bitlathe_encode_images(
+    messages: list[dict[str, Any]], images: list[Any], processor: Callable[[], Any]
+) -> dict[str, Tensor] | None:
+    """Turn a calibration row that holds images into the arguments of one forward pass.
+
+    Each image is a path, bytes or a PIL image. `processor()` gives the model's processor.
+    """
+
+
+# Observers
+
+
+@_hookspec(firstresult=True)
+def bitlathe_observe(
+    weight: Tensor, scheme: Scheme, limits: GridLimits, importance: Tensor | None
+) -> Grid:
+    """Choose a grid for `weight` [out, in]. `importance` [in] weighs each column's error."""
+
+
+# Algorithms
+
+
+@_hookspec(firstresult=True)
+def bitlathe_quantize_block(block: Block) -> Mapping[str, QuantizedWeight]:
+    """Quantize every layer in `block.layers`, and return the results by layer name."""
+
+
+@_hookspec(firstresult=True)
+def bitlathe_estimate_memory(layers: list[LayerSpec], batch_tokens: int) -> int:
+    """Optional. The bytes that quantizing these layers takes, beyond their weights and results."""
+
+
+# Packers
+
+
+@_hookspec(firstresult=True)
+def bitlathe_read_config(document: Mapping[str, Any]) -> Reading | None:
+    """Read a config or recipe of this format's dialect. Return None for anything else."""
+
+
+@_hookspec(firstresult=True)
+def bitlathe_write_config(plan: Plan) -> dict[str, Any]:
+    """The `quantization_config` that declares the planned layers. Later hooks get it back."""
+
+
+@_hookspec(firstresult=True)
+def bitlathe_name_config_files() -> list[str]:
+    """Optional. Files beside config.json that must hold a copy of the `quantization_config`."""
+
+
+@_hookspec(firstresult=True)
+def bitlathe_name_layer(layer: LayerSpec) -> str | None:
+    """Optional. The name to store a layer under, where it is not `layer.disk_name`."""
+
+
+@_hookspec(firstresult=True)
+def bitlathe_describe_tensors(
+    shape: tuple[int, int], scheme: Scheme, limits: GridLimits, config: Mapping[str, Any]
+) -> dict[str, TensorSpec]:
+    """The tensors that replace an [out, in] weight, by suffix. The first holds the codes."""
+
+
+@_hookspec(firstresult=True)
+def bitlathe_pack(
+    weight: QuantizedWeight, limits: GridLimits, config: Mapping[str, Any]
+) -> dict[str, Tensor]:
+    """Encode `weight` as the tensors described above."""
+
+
+@_hookspec(firstresult=True)
+def bitlathe_unpack(
+    tensors: Mapping[str, Tensor], shape: tuple[int, int], scheme: Scheme, config: Mapping[str, Any]
+) -> QuantizedWeight:
+    """The exact inverse of packing. The core checks that on every layer of every run."""
+
+
+@_hookspec(firstresult=True)
+def bitlathe_check_runtimes(plan: Plan, config: Mapping[str, Any]) -> list[Runtime]:
+    """Optional. Which runtimes will load the planned checkpoint, and if not, why."""
+
+
+# Listeners
+
+
+@_hookspec
+def bitlathe_run_started(plan: Plan) -> None:
+    """The plan has passed its checks. No weight has been read."""
+
+
+@_hookspec
+def bitlathe_notice(message: str) -> None:
+    """Something that the user should know, such as a fallback."""
+
+
+@_hookspec
+def bitlathe_block_finished(name: str, finished: int, total: int, resumed: bool) -> None:
+    """A block is safely on disk. With `resumed`, an earlier attempt had quantized it."""
+
+
+@_hookspec
+def bitlathe_run_finished(result: Result) -> None:
+    """The checkpoint is complete and verified."""

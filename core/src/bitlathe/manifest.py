@@ -1,0 +1,136 @@
+"""What a plugin's entry point refers to. Nothing here imports torch, and a manifest must not."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self, get_args, get_origin
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from bitlathe.errors import RecipeError
+
+__all__ = [
+    "AdapterManifest",
+    "AlgorithmManifest",
+    "Capabilities",
+    "ListenerManifest",
+    "Manifest",
+    "ObserverManifest",
+    "Options",
+    "PackerManifest",
+]
+
+
+class Options(BaseModel):
+    """Validated settings. Each field of a plugin's options becomes a flag and a keyword argument.
+
+    Letter case does not matter in names or in `Literal` choices, and numbers may be strings.
+    A null stands for the default, unless the field admits None.
+    """
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _forgive_spelling(cls, data: Any) -> Any:
+        if not isinstance(data, Mapping):
+            return data
+        cleaned: dict[str, Any] = {}
+        for key, value in data.items():
+            name = str(key).strip().lower()
+            if name not in cls.model_fields:
+                cleaned[str(key)] = value
+                continue
+            if name in cleaned:
+                raise ValueError(f"{name} is given twice")
+            allowed = _alternatives(cls.model_fields[name].annotation)
+            if isinstance(value, str):
+                plain = value.strip().lower()
+                value = plain if plain in allowed or bool in allowed else value
+            if value is not None or type(None) in allowed:
+                cleaned[name] = value
+        return cleaned
+
+    @classmethod
+    def parse(cls, data: Any, where: str) -> Self:
+        """Validate `data`, raising a `RecipeError` that starts with `where`."""
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            first = error.errors()[0]
+            place = ".".join(str(part) for part in first["loc"])
+            message = first["msg"].removeprefix("Value error, ")
+            got = f" (got {first['input']!r:.60})" if place and first["type"] != "missing" else ""
+            raise RecipeError(f"{where}: {place}{': ' if place else ''}{message}{got}") from None
+
+    @classmethod
+    def override(cls, stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        """Lay the user's flags over a recipe's values. Extend it if options depend on others."""
+        return {**stored, **given}
+
+
+def _alternatives(annotation: Any) -> list[Any]:
+    """The members of a union or literal, flattened."""
+    if get_origin(annotation) in (None, list, dict, tuple):
+        return [annotation]
+    return [member for part in get_args(annotation) for member in _alternatives(part)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """What a format can hold."""
+
+    bits: tuple[int, ...]
+    group_sizes: tuple[int, ...] | None = None
+    """None admits any size that divides the layer's input width, and -1."""
+    asymmetric: bool = True
+    group_index: bool = False
+    """Whether a group's columns may lie anywhere, as dynamic act-order needs."""
+    signed_scales: bool = True
+    scale_dtype: Literal["float16", "bfloat16", "float32", "model"] = "float16"
+    lowest_zero: int = 0
+    shape_multiples: tuple[int, int] = (1, 1)
+    """A layer's (output, input) widths must be multiples of these, or it stays in float."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    api_version: int
+    """The version of the hooks that the plugin was written for. Write it as a literal: 1."""
+    summary: str
+    implementation: str
+    """`module:Class`. It is imported only when selected, and called with the options."""
+    options: type[Options] = Options
+
+
+@dataclass(frozen=True, kw_only=True)
+class AlgorithmManifest(Manifest):
+    calibration: Literal["none", "inputs", "reference"]
+    """`inputs` runs data through the quantized model; `reference` through the float one too."""
+    observer: str | Callable[[Any], str] = "minmax"
+    """The default observer, or a function that picks it from the options."""
+    regroups: Callable[[Any], bool] = lambda options: False
+    """Whether, with these options, the results carry a group index."""
+    efforts: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """Option presets for `--effort quick`, `standard` and `best`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackerManifest(Manifest):
+    capabilities: Capabilities
+    quant_method: str
+    """The `quant_method` that this format's checkpoints declare in config.json."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ObserverManifest(Manifest):
+    """Chooses scales and zero points."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterManifest(Manifest):
+    """Refines the description of a model. Every installed adapter sees every model."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListenerManifest(Manifest):
+    """Follows a run. Every installed listener hears every run."""

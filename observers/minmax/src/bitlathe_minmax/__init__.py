@@ -1,0 +1,7 @@
+from bitlathe.manifest import ObserverManifest
+
+MANIFEST = ObserverManifest(
+    api_version=1,
+    summary="Spans each group's minimum and maximum.",
+    implementation="bitlathe_minmax._observer:MinMax",
+)

@@ -1,0 +1,55 @@
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from bitlathe.contracts import Plan, QuantizedWeight, Reading, Runtime, Scheme, TensorSpec
+from bitlathe.hooks import hookimpl
+from bitlathe_auto_gptq import AutoGptqOptions, dialect
+from bitlathe_auto_gptq import tensors as layout
+from bitlathe_auto_gptq._config import write_config
+from bitlathe_auto_gptq._runtimes import check_runtimes
+
+
+@dataclass(eq=False)
+class AutoGptq:
+    options: AutoGptqOptions
+
+    @hookimpl
+    def bitlathe_read_config(self, document: Mapping[str, Any]) -> Reading | None:
+        return dialect.read(document) if dialect.recognises(document) else None
+
+    @hookimpl
+    def bitlathe_write_config(self, plan: Plan) -> dict[str, Any]:
+        return write_config(plan, self.options.checkpoint_format)
+
+    @hookimpl
+    def bitlathe_name_config_files(self) -> list[str]:
+        return ["quantize_config.json"]
+
+    @hookimpl
+    def bitlathe_describe_tensors(
+        self, shape: tuple[int, int], scheme: Scheme
+    ) -> dict[str, TensorSpec]:
+        return layout.describe(shape, scheme, with_index=True)
+
+    @hookimpl
+    def bitlathe_pack(
+        self, weight: QuantizedWeight, config: Mapping[str, Any]
+    ) -> dict[str, Tensor]:
+        return layout.pack(weight, dialect.zero_offset(config), with_index=True)
+
+    @hookimpl
+    def bitlathe_unpack(
+        self,
+        tensors: Mapping[str, Tensor],
+        shape: tuple[int, int],
+        scheme: Scheme,
+        config: Mapping[str, Any],
+    ) -> QuantizedWeight:
+        return layout.unpack(tensors, shape, scheme, dialect.zero_offset(config))
+
+    @hookimpl
+    def bitlathe_check_runtimes(self, plan: Plan, config: Mapping[str, Any]) -> list[Runtime]:
+        return check_runtimes(plan, config)

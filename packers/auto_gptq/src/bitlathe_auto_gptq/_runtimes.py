@@ -1,0 +1,54 @@
+"""Which runtimes load a GPTQ checkpoint. vLLM's and SGLang's rules are read from their source."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from bitlathe.contracts import Plan, Runtime
+from bitlathe_auto_gptq._config import relative_name
+from bitlathe_auto_gptq.dialect import zero_offset
+
+SERVER_GROUP_SIZES = (-1, 32, 64, 128)
+
+
+def check_runtimes(plan: Plan, config: Mapping[str, Any]) -> list[Runtime]:
+    refusal = _gptqmodel(plan)
+    transformers = Runtime.transformers(plan, refusal, "gptqmodel optimum")
+    if refusal and not plan.regroups and zero_offset(config) and _auto_round_reads(plan):
+        transformers = Runtime.transformers(plan, None, "auto-round", "AutoRoundConfig()")
+    return [transformers, Runtime.vllm(_vllm(plan)), Runtime.sglang(_sglang(plan))]
+
+
+def _gptqmodel(plan: Plan) -> str | None:
+    by_name = defaultdict(set)
+    for layer in plan.layers:
+        if layer.spec.block:
+            by_name[relative_name(layer.spec)].add(layer.scheme)
+    if any(spec.is_expert for spec, _ in plan.quantized):
+        return "it does not load packed experts through GPTQModel"
+    if plan.quantizes_head or any(spec.float_reason for spec, _ in plan.quantized):
+        return "it does not load a packed output layer or router through GPTQModel"
+    if len(plan.schemes) > 1 or any(len(schemes) > 1 for schemes in by_name.values()):
+        return "through GPTQModel it needs one scheme, on the same layers in every block"
+    if plan.main_scheme.group_size not in (-1, 16, 32, 64, 128, 256, 512, 1024):
+        return "GPTQModel needs a group size of -1, or a power of two from 16 to 1024"
+    return None
+
+
+def _auto_round_reads(plan: Plan) -> bool:
+    plain = all(spec.kind in ("Linear", "Conv1D") for spec, _ in plan.quantized)
+    return plain and all(scheme.symmetric for scheme in plan.schemes)
+
+
+def _vllm(plan: Plan) -> str | None:
+    if plan.regroups:
+        return "it refuses dynamic act-order; --actorder static is portable"
+    if any(scheme.bits not in (4, 8) or not scheme.symmetric for scheme in plan.schemes):
+        return "it loads this format only at 4 or 8 bits, symmetric"
+    return _sglang(plan)
+
+
+def _sglang(plan: Plan) -> str | None:
+    if any(scheme.group_size not in SERVER_GROUP_SIZES for scheme in plan.schemes):
+        return "its kernels need a group size of -1, 32, 64 or 128"
+    return plan.serving_fault

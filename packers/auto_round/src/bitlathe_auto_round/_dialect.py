@@ -1,0 +1,167 @@
+"""Read AutoRound's configs. It leaves out keys that have their default, so absent means default."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from pydantic import Field
+
+from bitlathe.contracts import Dialect, Reading, Recipe, Rule
+from bitlathe_auto_gptq import dialect as gptq
+
+_WHERE = "in its AutoRound settings"
+_GPTQ_FORMAT_KEYS = ("dynamic", "modules_in_block_to_quantize", "lm_head", "checkpoint_format")
+_REGEX_CHARACTERS = re.compile(r"[*+?^$()\[\]{}|\\]")
+
+
+class _Scheme(Dialect):
+    bits: int | None = None
+    group_size: int | None = None
+    sym: bool | None = None
+    data_type: str = "int"
+    act_bits: int = 16
+
+    inert: ClassVar = {"act_group_size", "act_sym", "act_dynamic", "act_data_type", "scale_dtype"}
+    unsupported: ClassVar = {
+        "super_bits": "quantized scales",
+        "super_group_size": "quantized scales",
+        "transform_config": "a transform",
+        "rotation_config": "a transform",
+        "hadamard_config": "a transform",
+        "static_kv_dtype": "a quantized KV cache",
+        "static_attention_dtype": "quantized attention",
+    }
+
+    @property
+    def is_float(self) -> bool:
+        return (self.bits or 0) >= 16
+
+    def refusals(self) -> list[str]:
+        found = super().refusals()
+        if self.data_type.lower() not in ("int", "int_sym", "int_asym") and not self.is_float:
+            found.append(f"float types (data_type: {self.data_type})")
+        if self.act_bits < 16:
+            found.append(f"quantized activations (act_bits: {self.act_bits})")
+        return found
+
+
+class _Config(_Scheme):
+    quant_method: str = "auto-round"
+    packing_format: str | None = None
+    extra_config: dict[str, _Scheme] = Field(default_factory=dict)
+    block_name_to_quantize: str | list[str | list[str]] | None = None
+    to_quant_block_names: str | list[str | list[str]] | None = None
+    quant_block_list: list[str | list[str]] | None = None
+
+    iters: int = 200
+    lr: float | None = None
+    minmax_lr: float | None = None
+    nsamples: int = 128
+    seqlen: int = 2048
+    batch_size: int | None = None
+    train_bs: int | None = None
+    gradient_accumulate_steps: int = 1
+    enable_quanted_input: bool = True
+    enable_minmax_tuning: bool = True
+    enable_norm_bias_tuning: bool = False
+    enable_alg_ext: bool = False
+    amp: bool = True
+    low_gpu_mem_usage: bool = False
+    scale_dtype: str = "float16"
+    dataset: str | None = None
+    seed: int = 0
+
+    inert: ClassVar = {
+        *_Scheme.inert,
+        *("autoround_version", "provider", "backend", "enable_torch_compile"),
+        *("desc_act", "true_sequential", "damp_percent"),  # filler for GPTQ readers
+        *("static_kv_granularity", "static_attention_granularity"),
+    }
+
+
+def recognises(document: Mapping[str, Any]) -> bool:
+    method = str(document.get("quant_method")).lower()
+    return "autoround_version" in document or re.search("auto.round$", method) is not None
+
+
+def read(document: Mapping[str, Any]) -> Reading:
+    as_gptq = str(document.get("quant_method")).lower() == "gptq"
+    layout_keys = {k: document[k] for k in _GPTQ_FORMAT_KEYS if as_gptq and k in document}
+    config = _Config.parse({k: v for k, v in document.items() if k not in layout_keys}, _WHERE)
+    notes = Dialect.settle([config, *config.extra_config.values()])
+    options, scope = _tuning_options(config), _scope(config)
+    rules, lm_head = _overrides(config), False
+    if as_gptq:
+        borrowed = gptq.read(layout_keys).recipe
+        rules, lm_head = rules + list(borrowed.rules), borrowed.lm_head
+        scope = scope if borrowed.quantize_unmatched else []
+        options["checkpoint_format"] = borrowed.options["checkpoint_format"]
+    elif (packing := (config.packing_format or "").lower()) == "auto_round":
+        options["packing_format"] = packing
+    elif packing not in ("", "auto_round:auto_gptq") or "round" not in config.quant_method.lower():
+        asked = packing or config.quant_method
+        notes.append(f"No installed packer writes {asked}; the auto_round format takes its place.")
+    if config.enable_alg_ext:
+        notes.append("enable_alg_ext runs as --warm-start, which serves the same purpose.")
+    fields = {
+        "algorithm": "autoround",
+        "format": "auto_gptq" if as_gptq else "auto_round",
+        "options": options,
+        "bits": config.bits,
+        "group_size": config.group_size or 128,
+        "symmetric": config.sym,
+        "rules": rules + scope,
+        "quantize_unmatched": not scope and (not as_gptq or borrowed.quantize_unmatched),
+        "lm_head": lm_head,
+        "dataset": config.dataset,
+        "nsamples": config.nsamples,
+        "seqlen": config.seqlen,
+        "batch_size": next(n for n in (config.batch_size, config.train_bs, 8) if n is not None),
+        "seed": config.seed,
+        "offload_activations": config.low_gpu_mem_usage,
+    }
+    return Reading(Recipe.parse(fields, _WHERE), notes)
+
+
+def _tuning_options(config: _Config) -> dict[str, Any]:
+    return {
+        "iters": config.iters,
+        "lr": config.lr,
+        "minmax_lr": config.minmax_lr,
+        "gradient_accumulate_steps": config.gradient_accumulate_steps,
+        "quantized_input": config.enable_quanted_input,
+        "minmax_tuning": config.enable_minmax_tuning,
+        "norm_bias_tuning": config.enable_norm_bias_tuning,
+        "warm_start": config.enable_alg_ext,
+        "amp": config.amp,
+        "scale_dtype": config.scale_dtype.lower()
+        .removeprefix("torch.")
+        .replace("fp", "float")
+        .replace("bf16", "bfloat16"),
+    }
+
+
+def _overrides(config: _Config) -> list[Rule]:
+    """A key that names a layer beats all others, which are searched for as regexes."""
+    keys = sorted(config.extra_config, key=lambda key: bool(_REGEX_CHARACTERS.search(key)))
+    rules = []
+    for key in keys:
+        own = config.extra_config[key]
+        match = "regex" if _REGEX_CHARACTERS.search(key) else "name_or_regex"
+        scheme = {"bits": own.bits, "group_size": own.group_size, "symmetric": own.sym}
+        fields = {"quantize": False} if own.is_float else scheme
+        rules.append(
+            Rule.parse({"pattern": key, "match": match, **fields}, f"in extra_config[{key!r}]")
+        )
+    return rules
+
+
+def _scope(config: _Config) -> list[Rule]:
+    entries = (
+        config.block_name_to_quantize or config.to_quant_block_names or config.quant_block_list
+    )
+    prefixes = []
+    for entry in entries.split(",") if isinstance(entries, str) else entries or []:
+        # A flat list holds plain prefixes; a nested one, whole block names.
+        prefixes += [entry.strip()] if isinstance(entry, str) else [f"{name}." for name in entry]
+    return [Rule(pattern=f"^{re.escape(prefix)}", match="regex") for prefix in prefixes if prefix]

@@ -1,0 +1,109 @@
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from bitlathe.contracts import Plan, QuantizedWeight, Reading, Runtime, Scheme, TensorSpec
+from bitlathe.errors import ModelError, RecipeError
+from bitlathe.hooks import hookimpl
+from bitlathe_auto_gptq import tensors as layout
+from bitlathe_auto_round import AutoRoundFormatOptions, _dialect
+
+_PORTABLE = "auto_round:auto_gptq"
+_ZERO_OFFSETS = {_PORTABLE: 1, "auto_round:gptq": 1, "auto_round": 0, "auto_round:gptqmodel": 0}
+
+
+@dataclass(eq=False)
+class AutoRoundFormat:
+    options: AutoRoundFormatOptions
+
+    # First, because AutoRound also writes configs that name the GPTQ format.
+    @hookimpl(tryfirst=True)
+    def bitlathe_read_config(self, document: Mapping[str, Any]) -> Reading | None:
+        return _dialect.read(document) if _dialect.recognises(document) else None
+
+    @hookimpl
+    def bitlathe_write_config(self, plan: Plan) -> dict[str, Any]:
+        symmetric = all(scheme.symmetric for scheme in plan.schemes)
+        packing = self.options.packing_format or (_PORTABLE if symmetric else "auto_round")
+        if packing == _PORTABLE and not symmetric:
+            raise RecipeError(
+                f"{_PORTABLE} is for symmetric layers: use --packing-format auto_round."
+            )
+        config = {
+            "quant_method": "auto-round",
+            **_fields(plan.main_scheme),
+            "packing_format": packing,
+            "block_name_to_quantize": ",".join(plan.layout.block_lists),
+        }
+        return config | {"extra_config": extra} if (extra := _exceptions(plan)) else config
+
+    @hookimpl
+    def bitlathe_name_config_files(self) -> list[str]:
+        return ["quantization_config.json"]
+
+    @hookimpl
+    def bitlathe_describe_tensors(
+        self, shape: tuple[int, int], scheme: Scheme, config: Mapping[str, Any]
+    ) -> dict[str, TensorSpec]:
+        _zero_offset(config)
+        return layout.describe(shape, scheme, with_index=False)
+
+    @hookimpl
+    def bitlathe_pack(
+        self, weight: QuantizedWeight, config: Mapping[str, Any]
+    ) -> dict[str, Tensor]:
+        return layout.pack(weight, _zero_offset(config), with_index=False)
+
+    @hookimpl
+    def bitlathe_unpack(
+        self,
+        tensors: Mapping[str, Tensor],
+        shape: tuple[int, int],
+        scheme: Scheme,
+        config: Mapping[str, Any],
+    ) -> QuantizedWeight:
+        return layout.unpack(tensors, shape, scheme, _zero_offset(config))
+
+    @hookimpl
+    def bitlathe_check_runtimes(self, plan: Plan, config: Mapping[str, Any]) -> list[Runtime]:
+        """vLLM's and SGLang's rules are read from their source."""
+        odd = {spec.kind for spec, _ in plan.quantized} - {"Linear", "Conv1D"}
+        refusal = f"auto-round does not replace layers of class {min(odd)}" if odd else None
+        servers = plan.serving_fault
+        if not _zero_offset(config):
+            servers = "it refuses this format's asymmetric packing; try --format compressed_tensors"
+        elif any(s.bits in (4, 8) and s.group_size not in (-1, 32, 64, 128) for s in plan.schemes):
+            servers = "its kernels need a group size of -1, 32, 64 or 128"
+        transformers = Runtime.transformers(plan, refusal, "auto-round")
+        return [transformers, Runtime.vllm(servers), Runtime.sglang(servers)]
+
+
+def _zero_offset(config: Mapping[str, Any]) -> int:
+    packing = config.get("packing_format") or _PORTABLE
+    if packing not in _ZERO_OFFSETS:
+        raise ModelError(f"The auto_round packer cannot read the packing_format {packing}.")
+    return _ZERO_OFFSETS[packing]
+
+
+def _fields(scheme: Scheme | None) -> dict[str, Any]:
+    if scheme is None:
+        return {"bits": 16, "data_type": "float"}
+    grid = {"bits": scheme.bits, "group_size": scheme.group_size, "sym": scheme.symmetric}
+    return grid | {"data_type": "int"}
+
+
+def _exceptions(plan: Plan) -> dict[str, Any]:
+    """Exact names, in every spelling, of the layers that the base scheme would get wrong."""
+    main, conflicts = plan.main_scheme, plan.fused_conflicts
+    extra = dict.fromkeys(plan.layout.unloaded, _fields(None))
+    for layer in plan.layers:
+        spec = layer.spec
+        if layer.scheme != (main if spec.block else None):
+            names = spec.spellings
+            if spec.is_expert and spec.fused_into not in conflicts:
+                # Servers know a block's experts by one name only.
+                names = [name.rsplit(".", 2)[0] for name in names]
+            extra |= dict.fromkeys(names, _fields(layer.scheme))
+    return extra

@@ -1,0 +1,32 @@
+from dataclasses import dataclass
+
+from bitlathe.contracts import Block, LayerSpec, QuantizedWeight
+from bitlathe.hooks import hookimpl
+from bitlathe_gptq import GptqOptions, solver
+
+
+@dataclass(eq=False)
+class Gptq:
+    options: GptqOptions
+
+    @hookimpl
+    def bitlathe_quantize_block(self, block: Block) -> dict[str, QuantizedWeight]:
+        options, results = self.options, {}
+        for stage in block.stages():
+            for groups in solver.batches(stage):
+                hessians = {group: solver.Hessian(group) for group in groups}
+                stage.feed(hessians)
+                factor = solver.factorize(block, hessians, options.damp, options.actorder != "none")
+                targets, regroup = solver.stack_weights(groups), options.actorder == "dynamic"
+                solved = solver.solve(block, groups, targets, factor, regroup, options.block_size)
+                for name in list(solved):
+                    results[name] = solved.pop(name).weight
+                del factor, targets
+            if options.true_sequential:
+                for name, weight in results.items():
+                    block.use(name, weight)
+        return results
+
+    @hookimpl
+    def bitlathe_estimate_memory(self, layers: list[LayerSpec]) -> int:
+        return solver.estimate_memory(layers)

@@ -1,0 +1,49 @@
+"""Solve layers that share an input as one matrix, and experts of one shape as one batch."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from bitlathe.contracts import Layer, LayerSpec, Stage
+
+Group = tuple[Layer, ...]
+
+# A constant, not a share of free memory: results must not depend on what else is running.
+_BATCH_ELEMENTS = 2**26
+
+
+def batches(stage: Stage) -> Iterator[list[Group]]:
+    """The stage's groups, in lists that agree in shapes and schemes."""
+    alike = defaultdict(list)
+    for group in stage.groups:
+        alike[tuple((layer.weight.shape, layer.scheme) for layer in group)].append(group)
+    for groups in alike.values():
+        rows, columns = sum(len(layer.weight) for layer in groups[0]), groups[0][0].weight.shape[1]
+        size = _batch_size(rows, columns)
+        yield from (groups[start : start + size] for start in range(0, len(groups), size))
+
+
+def stack_weights(groups: list[Group]) -> Tensor:
+    """[groups, the rows of all of a group's layers, columns]."""
+    rows = torch.cat([layer.weight for group in groups for layer in group])
+    return rows.unflatten(0, (len(groups), -1))
+
+
+def estimate_memory(layers: list[LayerSpec], copies: float = 3.5) -> int:
+    """A Hessian and its factor, or the factor and `copies` of the weights, for the worst batch."""
+    rows_by_input: Counter[tuple[str, int, bool]] = Counter()
+    for layer in layers:
+        owner = layer.name.rpartition(".")[0] if layer.is_expert else layer.fused_into
+        rows_by_input[owner or layer.name, layer.shape[1], layer.is_expert] += layer.shape[0]
+    experts = len({owner for owner, _, is_expert in rows_by_input if is_expert})
+    floats = [0.0]
+    for (_, columns, is_expert), rows in rows_by_input.items():
+        count = min(experts, _batch_size(rows, columns)) if is_expert else 1
+        floats.append(count * columns * max(2 * columns, columns + copies * rows))
+    return int(4 * max(floats))
+
+
+def _batch_size(rows: int, columns: int) -> int:
+    return max(1, _BATCH_ELEMENTS // (columns * (rows + columns)))

@@ -1,0 +1,17 @@
+"""The GPTQ solver, for algorithms that build on it."""
+
+from bitlathe_gptq._batches import Group, batches, estimate_memory, stack_weights
+from bitlathe_gptq._hessian import Factor, Hessian, factorize
+from bitlathe_gptq._solve import Solution, solve
+
+__all__ = [
+    "Factor",
+    "Group",
+    "Hessian",
+    "Solution",
+    "batches",
+    "estimate_memory",
+    "factorize",
+    "solve",
+    "stack_weights",
+]

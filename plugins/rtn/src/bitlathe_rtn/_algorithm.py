@@ -1,0 +1,19 @@
+from dataclasses import dataclass
+
+from bitlathe.contracts import Block, QuantizedWeight
+from bitlathe.hooks import hookimpl
+from bitlathe.manifest import Options
+
+
+@dataclass(eq=False)
+class RoundToNearest:
+    options: Options
+
+    @hookimpl
+    def bitlathe_quantize_block(self, block: Block) -> dict[str, QuantizedWeight]:
+        return {
+            name: QuantizedWeight.nearest(
+                layer.weight, block.observe(layer.weight, layer.scheme), layer.scheme
+            )
+            for name, layer in block.layers.items()
+        }
