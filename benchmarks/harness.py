@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -54,17 +53,15 @@ def command(
 
 def measure(words: list[str], log: Path) -> Cost:
     """Wall time and peak resident memory of one process, from start to exit."""
-    # A child's peak starts from its parent's, so a small process in between does the measuring.
-    probe = (
-        "import resource, subprocess, sys;"
-        "code = subprocess.call(sys.argv[1:], stdout=sys.stderr);"
-        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss); sys.exit(code)"
-    )
-    env = {**os.environ, "GPTQMODEL_CPU_WORKERS": str(os.cpu_count())}
-    start = time.perf_counter()
+    env = {
+        **os.environ,
+        "GPTQMODEL_CPU_WORKERS": str(os.cpu_count()),
+        # A new work folder starts with no compiled kernels, as a new install does.
+        "NUMBA_CACHE_DIR": str(log.parent / "numba-cache"),
+    }
     with log.open("w") as stream:
         done = subprocess.run(
-            [sys.executable, "-c", probe, *words],
+            [sys.executable, HERE / "stopwatch.py", *words],
             stdout=subprocess.PIPE,
             stderr=stream,
             cwd=log.parent,
@@ -73,7 +70,7 @@ def measure(words: list[str], log: Path) -> Cost:
         )
     if done.returncode:
         raise SystemExit(f"{' '.join(words)} failed; see {log}")
-    return Cost(time.perf_counter() - start, int(done.stdout) / 1024)
+    return Cost(*json.loads(done.stdout))
 
 
 def technical_text() -> str:

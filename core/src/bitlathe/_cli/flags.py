@@ -52,7 +52,9 @@ def _flag(
             "" if field.default is False and not panel.startswith("Options") else f"/--no-{spelled}"
         )
     else:
-        metavar = metavar or "|".join(choices) or ("N" if int in kinds else "VALUE")
+        metavar = metavar or ("NAME" if choices else "N" if int in kinds else "X")
+        # Choices in the metavar would squeeze the flags' names out of a narrow terminal.
+        text = f"[{' | '.join(choices)}] {text or ''}" if choices else text
     option = typer.Option(
         declaration,
         help=escape(text or ""),

@@ -23,26 +23,26 @@ _COPY_BYTES = 32 * 2**20
 def quantize_blocks(job: Job, batches: list[Batch], workspace: Workspace, spill: Path) -> None:
     plan, shards = job.plan, workspace.shards
     units = [unit for unit in job.units if unit]
+    last = max(number for number, unit in enumerate(units) if job.units[unit].packed)
     _copy(job, job.units[None], shards)
     with Runner(
         job.model, plan.device, job.budget, spill, plan.recipe.offload_activations
     ) as runner:
         streams = runner.start(batches, job.streams) if job.streams else []
         for number, unit in enumerate(units):
-            upcoming = next(iter(units[number + 1 :]), None)
-            resumed = unit in workspace.finished
-            seed = plan.recipe.seed * 100_003 + number
-            # Without data, a finished block leaves nothing to replay.
-            if streams or not resumed:
+            resumed, upcoming = unit in workspace.finished, next(iter(units[number + 1 :]), None)
+            # The data need go no further than the last block that has something to quantize.
+            carried, advance = streams if number <= last else [], number < last
+            if carried or not resumed:
+                seed = plan.recipe.seed * 100_003 + number
                 with (
                     runner.loaded(unit, upcoming),
-                    closing(LoadedBlock(job, runner, streams, unit, seed)) as block,
+                    closing(LoadedBlock(job, runner, carried, unit, seed)) as block,
                 ):
                     if resumed:
-                        _replay(job, block, shards, advance=upcoming is not None)
+                        _replay(job, block, shards, advance)
                     else:
-                        record = _quantize(job, runner, block, shards, upcoming is not None)
-                        workspace.finish_block(unit, record)
+                        workspace.finish_block(unit, _quantize(job, runner, block, shards, advance))
                 del block
             job.plugins.call(
                 "block_finished", name=unit, finished=number + 1, total=len(units), resumed=resumed

@@ -55,12 +55,9 @@ class Runner(ExitStack):
             if isinstance(module, PreTrainedModel) and name and not first.startswith(f"{name}.")
         )
         tables = tuple(f"{name}." for name, module in modules if isinstance(module, nn.Embedding))
-        names = self.model.contents[None]
-        if all(len(batch) == 1 for batch in batches):
-            names = [name for name in names if not name.startswith(towers)]
         buffers = skeleton.named_buffers(remove_duplicate=False)
         assign(skeleton, self._on_device({n: b for n, b in buffers if not b.is_meta}))
-        empty = assign(skeleton, self._on_device(self.model.read(names)))
+        empty = assign(skeleton, self._on_device(self.model.read(self.model.contents[None])))
         streams = [Stream(skeleton, batches, self.store, self.device) for _ in range(count)]
         for stream in streams:
             self.callback(stream.close)

@@ -101,7 +101,7 @@ def _fault(kind: str, loaded: object) -> str | None:
     if isinstance(loaded, BaseException):
         return f"importing it raised {type(loaded).__name__}: {loaded}"
     if not isinstance(loaded, KINDS[kind]):
-        return f"its entry point is not a {KINDS[kind].__name__}"
+        return f"its entry point is no {KINDS[kind].__name__}"
     if loaded.api_version != API_VERSION:
         return f"it is written for plugin API {loaded.api_version}, and this is {API_VERSION}"
     return None

@@ -38,7 +38,7 @@ class Settings(Options):
     )
     ignore: list[str] = _flag("Scheme", "PATTERN", "Keep matching layers in float.", [])
     layer: list[str] = _flag(
-        "Scheme", "PATTERN:SCHEME", "Such as self_attn:bits=8,group_size=32,asym=true.", []
+        "Scheme", "RULE", "Such as self_attn:bits=8. The keys are bits, group_size and asym.", []
     )
     lm_head: bool | None = _flag("Scheme", None, "Quantize an untied output layer too.")
 

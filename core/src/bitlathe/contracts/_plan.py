@@ -96,6 +96,8 @@ class Plan:
             return f"the layers fused into {next(iter(conflicts))} differ in scheme"
         if any(spec.float_reason and spec.block for spec, _ in self.quantized):
             return "it expects routers and the like in float"
+        if any(spec.is_expert and spec.bias for spec, _ in self.quantized):
+            return "it is not known to load packed experts that have biases"
         return None
 
     @property

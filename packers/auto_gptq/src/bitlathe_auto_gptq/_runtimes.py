@@ -26,6 +26,8 @@ def _gptqmodel(plan: Plan) -> str | None:
             by_name[relative_name(layer.spec)].add(layer.scheme)
     if any(spec.is_expert for spec, _ in plan.quantized):
         return "it does not load packed experts through GPTQModel"
+    if any(spec.kind == "Conv1D" for spec, _ in plan.quantized):
+        return "it fails to set up Conv1D models through GPTQModel"
     if plan.quantizes_head or any(spec.float_reason for spec, _ in plan.quantized):
         return "it does not load a packed output layer or router through GPTQModel"
     if len(plan.schemes) > 1 or any(len(schemes) > 1 for schemes in by_name.values()):

@@ -71,7 +71,8 @@ def _transformers(plan: Plan) -> str | None:
     if any(spec.float_reason and spec.kind != "Linear" for spec, _ in plan.quantized):
         return "it does not load a packed router"
     if not any(schemes):
-        return None
+        merged = any(layer.spec.is_expert and layer.spec.source_name for layer in plan.layers)
+        return "it cannot merge float experts in this format" if merged else None
     if any(spec.is_expert and not spec.source_name for spec, _ in plan.quantized):
         return "it cannot merge packed experts of a model stored fused; use --format auto_round"
     if len(schemes) > 1 or not all(scheme and scheme.symmetric for scheme in schemes):

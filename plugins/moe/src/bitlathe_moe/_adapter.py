@@ -48,9 +48,8 @@ def _describe_experts(layout: Layout, name: str, experts: Any) -> None:
     parts = {"up_proj": ("up_proj", whole)}
     if experts.has_gate:
         half = experts.gate_up_proj.shape[2 if experts.is_transposed else 1] // 2
-        gate, up = slice(0, None, 2), slice(1, None, 2)
-        if getattr(experts, "is_concatenated", True):
-            gate, up = slice(half), slice(half, None)
+        # Halves, even where the model interleaves gate and up rows: auto-round joins them so.
+        gate, up = slice(half), slice(half, None)
         parts = {"gate_proj": ("gate_up_proj", gate), "up_proj": ("gate_up_proj", up)}
     parts["down_proj"] = "down_proj", whole
 

@@ -46,6 +46,4 @@ def run_experts(
 def _activate(experts: Any, outputs: list[Tensor]) -> Tensor:
     if not experts.has_gate:
         return torch.as_tensor(experts.act_fn(outputs[0]))
-    concatenated = getattr(experts, "is_concatenated", True)
-    gate_up = torch.cat(outputs, -1) if concatenated else torch.stack(outputs, -1).flatten(-2)
-    return torch.as_tensor(experts._apply_gate(gate_up))
+    return torch.as_tensor(experts._apply_gate(torch.cat(outputs, -1)))

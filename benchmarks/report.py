@@ -1,0 +1,109 @@
+"""Score every finished row the same way, then write results.md and results.png: MODEL WORK."""
+
+import json
+import sys
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import torch
+from transformers import AutoModelForCausalLM
+
+import bitlathe
+
+TEXTS = {"wikitext": "WikiText-2", "technical": "Technical text"}
+# (ours, the peers whose best figure counts, the targets for time and KL as ratios)
+TARGETS = [
+    ("lathe 4", ["auto-round 4"], 0.2, 0.85),
+    ("lathe 3", ["auto-round 3"], 0.2, 0.9),
+    ("autoround 4", ["auto-round 4"], 0.85, 1.05),
+    ("autoround warm 4", ["auto-round alg_ext 4"], 1, 0.8),
+    ("autoround warm 2", ["auto-round alg_ext 2"], 1, 0.8),
+    ("gptq 4", ["llm-compressor 4", "GPTQModel 4"], 0.5, 1),
+    ("gptq minmax 4", ["llm-compressor 4"], 0.65, 1),
+]
+
+
+@torch.no_grad()
+def log_probabilities(model, windows):
+    return [model(torch.tensor([ids])).logits[0].log_softmax(-1) for ids in windows]
+
+
+def score(model_name, work):
+    """Mean KL from the source per token, with each checkpoint's weights dequantized to float32."""
+    windows = {
+        text: [json.loads(line)["input_ids"] for line in (work / f"{text}.jsonl").read_text().splitlines()]
+        for text in TEXTS
+    }
+    expected, rows = {}, {}
+    for path in sorted(work.glob("rows/*/cost.json")):
+        row = json.loads(path.read_text())
+        if "wikitext" not in row:
+            if not expected:
+                source = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
+                expected = {text: log_probabilities(source, windows[text]) for text in TEXTS}
+            (config,) = path.parent.glob("out/**/config.json")
+            model = bitlathe.load(config.parent, device="cpu")
+            for text in TEXTS:
+                pairs = zip(expected[text], log_probabilities(model, windows[text]), strict=True)
+                row[text] = float(torch.cat([(p.exp() * (p - q)).sum(-1) for p, q in pairs]).mean())
+            path.write_text(json.dumps(row))
+        rows[row["name"]] = row
+    return rows
+
+
+def label(row):
+    name = row["name"].rpartition(" ")[0]
+    return f"bitlathe {name}" if row["tool"] == "bitlathe" else name
+
+
+def tables(rows):
+    lines = ["| Tool | Bits | Time (s) | Peak (MB) | KL, WikiText-2 | KL, technical |", "|---" * 6 + "|"]
+    for row in sorted(rows.values(), key=lambda row: (-row["bits"], row["wikitext"])):
+        figures = f"{row['seconds']:.0f} | {row['peak_mb']:.0f} | {row['wikitext']:.4f} | {row['technical']:.4f}"
+        lines.append(f"| {label(row)} | {row['bits']} | {figures} |")
+    lines += ["", "| Ours | Bits | Against | Time (aim) | Peak | KL, WikiText-2 | KL, technical | KL aim |", "|---" * 8 + "|"]
+    for ours, peers, time_aim, kl_aim in TARGETS:
+        if all(name in rows for name in (ours, *peers)):
+            time, peak, *kls = (
+                rows[ours][key] / min(rows[peer][key] for peer in peers)
+                for key in ("seconds", "peak_mb", *TEXTS)
+            )
+            cells = [label(rows[ours]), rows[ours]["bits"], " or ".join(label(rows[p]) for p in peers)]
+            cells += [f"{ratio(time, time_aim)} ({time_aim}x)", f"{peak:.2f}x"]
+            cells += [*(ratio(kl, kl_aim) for kl in kls), f"{kl_aim}x"]
+            lines.append("| " + " | ".join(map(str, cells)) + " |")
+    return "\n".join(lines) + "\n"
+
+
+def ratio(value, aim):
+    return f"{value:.2f}x" if value <= aim else f"**{value:.2f}x, missed**"
+
+
+def plot(rows, path):
+    figure, panels = plt.subplots(1, 2, figsize=(11, 4.2), layout="constrained")
+    for panel, (text, title) in zip(panels, TEXTS.items(), strict=True):
+        for row in (row for row in rows.values() if row["bits"] == 4):
+            ours = row["tool"] == "bitlathe"
+            colour, point = "#0b62c4" if ours else "#6b6b6b", (row["seconds"], row[text])
+            panel.scatter(*point, color=colour, marker="o" if ours else "s")
+            below = "alg_ext" in row["name"] or "warm" in row["name"]
+            offset = {"xytext": (0, -14 if below else 7), "textcoords": "offset points"}
+            panel.annotate(label(row), point, color=colour, ha="center", fontsize=8, **offset)
+        panel.set(xscale="log", yscale="log", title=title, xlabel="Seconds, whole process")
+        panel.margins(0.2, 0.15)
+        for axis in (panel.xaxis, panel.yaxis):
+            axis.set_major_locator(plt.LogLocator(subs=(1, 2, 3, 5)))
+            axis.set_major_formatter("{x:g}")
+        panel.minorticks_off()
+        panel.grid(alpha=0.25)
+    panels[0].set_ylabel("KL divergence from the source")
+    figure.suptitle("SmolLM2-135M at 4 bits: lower and further left is better")
+    figure.savefig(path, dpi=110)
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[2])
+    scored = score(sys.argv[1], folder)
+    (folder / "results.md").write_text(tables(scored))
+    plot(scored, folder / "results.png")
+    print(tables(scored))

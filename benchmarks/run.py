@@ -1,0 +1,71 @@
+"""Run the peers and bitlathe on the same tokens, score the checkpoints, and draw the result.
+
+    python benchmarks/run.py --wikitext DIR --work DIR
+
+`--wikitext` holds wikitext2-valid.txt and wikitext2-test.txt. Finished rows are kept in the work
+folder, so the same command goes on after an interruption.
+"""
+
+import argparse
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+from harness import HERE, command, measure, technical_text, write_windows
+
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+GROUP_SIZE = 64
+TUNED = "--algo autoround --no-amp"
+
+# name: (tool, bits, further arguments)
+ROWS = {
+    "auto-round 4": ("auto-round", 4, ""),
+    "auto-round alg_ext 4": ("auto-round", 4, "alg_ext"),
+    "auto-round alg_ext 2": ("auto-round", 2, "alg_ext"),
+    "auto-round 3": ("auto-round", 3, ""),
+    "llm-compressor 4": ("llm-compressor", 4, ""),
+    "GPTQModel 4": ("gptqmodel", 4, ""),
+    "gptq 4": ("bitlathe", 4, "--algo gptq"),
+    "gptq minmax 4": ("bitlathe", 4, "--algo gptq --observer minmax"),
+    "lathe 4": ("bitlathe", 4, "--algo lathe"),
+    "lathe 3": ("bitlathe", 3, "--algo lathe"),
+    "autoround 4": ("bitlathe", 4, TUNED),
+    "autoround warm 4": ("bitlathe", 4, f"{TUNED} --warm-start"),
+    "autoround warm 2": ("bitlathe", 2, f"{TUNED} --warm-start"),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--wikitext", type=Path, required=True)
+    parser.add_argument("--work", type=Path, required=True)
+    parser.add_argument("--only", nargs="+", choices=ROWS, default=list(ROWS), metavar="ROW")
+    args = parser.parse_args()
+    work = args.work.resolve()
+    work.mkdir(parents=True, exist_ok=True)
+
+    valid, test = ((args.wikitext / f"wikitext2-{s}.txt").read_text() for s in ("valid", "test"))
+    tokens = write_windows(work / "calibration.jsonl", MODEL, valid, 32)
+    write_windows(work / "wikitext.jsonl", MODEL, test, 8)
+    write_windows(work / "technical.jsonl", MODEL, technical_text(), 8)
+
+    for name in args.only:
+        tool, bits, extra = ROWS[name]
+        folder = work / "rows" / name.replace(" ", "-")
+        if (folder / "cost.json").exists():
+            continue
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        words = command(work, tool, MODEL, tokens, folder / "out", (bits, GROUP_SIZE), extra)
+        cost = measure(words, work / f"{folder.name}.log")
+        row = {"name": name, "tool": tool, "bits": bits, **asdict(cost)}
+        (folder / "cost.json").write_text(json.dumps(row))
+        print(f"{name}: {cost.seconds:.0f} s, {cost.peak_mb:.0f} MB", flush=True)
+    subprocess.run([sys.executable, HERE / "report.py", MODEL, work], check=True)
+
+
+if __name__ == "__main__":
+    main()

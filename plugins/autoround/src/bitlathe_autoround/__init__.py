@@ -1,0 +1,48 @@
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import Field
+
+from bitlathe.manifest import AlgorithmManifest, Options
+
+
+class AutoRoundOptions(Options):
+    iters: int = Field(200, ge=0, description="Tuning steps for each block.")
+    lr: float | None = Field(
+        None, gt=0, le=1, description="The first step for rounding. Default: 1 / iters."
+    )
+    minmax_lr: float | None = Field(
+        None, gt=0, le=1, description="The first step for clipping. Default: the same."
+    )
+    gradient_accumulate_steps: int = Field(1, ge=1, description="Batches for each step.")
+    quantized_input: bool = Field(True, description="Tune on the quantized model's activations.")
+    minmax_tuning: bool = Field(True, description="Tune the clipping as well as the rounding.")
+    norm_bias_tuning: bool = Field(False, description="Tune norm weights and biases too.")
+    amp: bool | None = Field(
+        None, description="Tune with bfloat16 products. Default: where the device has them."
+    )
+    scale_dtype: Literal["float16", "bfloat16", "float32"] | None = Field(
+        None, description="The type that scales have while tuning. Default: the stored one."
+    )
+    warm_start: bool = Field(False, description="Start from lathe's result, not plain rounding.")
+
+    @classmethod
+    def override(cls, stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        """A recipe's step sizes were chosen for its number of steps, so they follow that."""
+        merged = super().override(stored, given)
+        before, after = cls.parse(stored, "The recipe"), cls.parse(merged, "Option")
+        for name in ("lr", "minmax_lr"):
+            if name not in given and getattr(before, name) and before.iters and after.iters:
+                merged[name] = min(1, getattr(before, name) * (before.iters / after.iters))
+        return merged
+
+
+MANIFEST = AlgorithmManifest(
+    api_version=1,
+    summary="AutoRound: tunes rounding and clipping against each block's output.",
+    implementation="bitlathe_autoround._algorithm:AutoRound",
+    options=AutoRoundOptions,
+    calibration="reference",
+    observer=lambda options: "mse" if options.warm_start else "minmax",
+    efforts={"quick": {"iters": 50}, "best": {"warm_start": True}},
+)

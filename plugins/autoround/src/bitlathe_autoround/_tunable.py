@@ -1,0 +1,90 @@
+"""One layer's tuned parameters, and their gradients in closed form.
+
+    Q = s (clamp(round(W / s + V) + z) - z)
+
+V is an offset for each weight. Each group has clip factors a and b, which start at 1:
+
+    symmetric:   s = a * s0
+    asymmetric:  s = (b * high - a * low) / max code,   z = round(-a * low / s)
+
+With g = dloss/dQ, c = Q / s, and m = 1 where the clamp is idle, rounding passes gradients on:
+
+    dV = s g m        ds = sum of g (c - m W / s)        dz = -s * sum of g (1 - m)
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from bitlathe.contracts import Grid, GridLimits, QuantizedWeight, Scheme
+from bitlathe_autoround._kernel import step_compiled
+
+
+class Tunable:
+    def __init__(
+        self,
+        weight: Tensor,
+        start: Grid,
+        scheme: Scheme,
+        scale_dtype: torch.dtype,
+        limits: GridLimits,
+        widest: float,
+    ) -> None:
+        self.scheme, self.widest = scheme, widest
+        self.limits = replace(limits, scale_dtype=scale_dtype)
+        self.weight = weight.reshape(-1, scheme.group_width(weight.shape[1]))
+        self.offsets = torch.zeros_like(self.weight)
+        scales, zeros = start.scales.reshape(-1, 1), start.zeros.reshape(-1, 1).float()
+        ends = [-scales * zeros, scales * (scheme.max_code - zeros)]
+        self.base = torch.cat([scales, scales] if scheme.symmetric else ends, 1)
+        """Per group: (low, high), or s0 twice."""
+        self.clips = torch.ones_like(self.base)
+        self.scales, self.zeros = self._grid(self.limits)
+        self.quantized = self._dequantized().view_as(weight).requires_grad_()
+
+    def step(self, rate: float, clip_rate: float) -> None:
+        """Move every parameter against the sign of its gradient, and quantize again."""
+        gradient, self.quantized.grad = self.quantized.grad, None
+        if gradient is not None:  # an expert may get no token in a batch
+            kernel = step_compiled if gradient.is_cpu else Tunable.step_in_torch
+            kernel(self, gradient.contiguous().view_as(self.weight), rate, clip_rate)
+
+    def step_in_torch(self, gradient: Tensor, rate: float, clip_rate: float) -> None:
+        top, steps = self.scheme.max_code, self.weight / self.scales
+        free = (steps + self.offsets).round_()
+        codes = free.clamp(-self.zeros, top - self.zeros)
+        passed = gradient * (free == codes)
+        self.offsets -= rate * (passed * self.scales).sign_()
+        by_scale = (gradient * codes - passed * steps).sum(1, keepdim=True)
+        if self.scheme.symmetric:
+            by_clips = by_scale * self.base
+        else:
+            by_zero = (passed - gradient).sum(1, keepdim=True)  # dz / s
+            low, high = self.base.split(1, 1)
+            by_range = (by_scale + by_zero * low * self.clips[:, :1] / self.scales) / top
+            by_clips = torch.cat([-low * (by_range + by_zero), high * by_range], 1)
+        self.clips.sub_(clip_rate * by_clips.sign()).clamp_(0, self.widest)
+        self.scales, self.zeros = self._grid(self.limits)
+        self.quantized.detach().view_as(self.weight).copy_(self._dequantized())
+
+    def result(self, limits: GridLimits) -> QuantizedWeight:
+        scales, zeros = self._grid(limits)
+        rows = len(self.quantized)
+        grid = Grid(scales.view(rows, -1), zeros.view(rows, -1).to(torch.uint8))
+        codes = self._codes(scales, zeros).view(rows, -1).to(torch.uint8)
+        return QuantizedWeight(codes, grid, self.scheme)
+
+    def _grid(self, limits: GridLimits) -> tuple[Tensor, Tensor]:
+        low, high = (self.base * self.clips).split(1, 1)
+        if self.scheme.symmetric:
+            return limits.round_scales(low), torch.full_like(low, self.scheme.midpoint)
+        scales = limits.round_scales((high - low) / self.scheme.max_code)
+        return scales, (-low / scales).round().clamp(limits.lowest_zero, self.scheme.max_code)
+
+    def _codes(self, scales: Tensor, zeros: Tensor) -> Tensor:
+        steps = (self.weight / scales).add_(self.offsets).round_()
+        return steps.add_(zeros).clamp_(0, self.scheme.max_code)
+
+    def _dequantized(self) -> Tensor:
+        return self._codes(self.scales, self.zeros).sub_(self.zeros).mul_(self.scales)

@@ -1,0 +1,69 @@
+import itertools
+import shutil
+
+import pytest
+import tiny
+import torch
+import transformers
+from hypothesis import settings
+from readers import Readers
+
+import bitlathe
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """saved(family, **config) is the folder of a tiny model. Tests must not change it."""
+    folders = {}
+
+    def folder(family="llama", **changes):
+        key = repr((family, changes))
+        if key not in folders:
+            folders[key] = tiny.save(tiny.build(family, **changes), tmp_path_factory.mktemp(family))
+        return folders[key]
+
+    return folder
+
+
+@pytest.fixture
+def llama(saved):
+    return saved()
+
+
+@pytest.fixture
+def own_llama(llama, tmp_path):
+    """A copy that the test may damage."""
+    return shutil.copytree(llama, tmp_path / "source")
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Quantize on the CPU into a new folder, by rtn unless told otherwise, on a few tokens."""
+    numbers = itertools.count()
+
+    def quantize(model, output=None, **options):
+        if "recipe" not in options:
+            options.setdefault("algo", "rtn")
+        if options.get("algo") not in ("rtn", None):
+            options = {"dataset": tiny.token_rows(), "nsamples": 8, "seqlen": 48, **options}
+        output = output or tmp_path / f"out-{next(numbers)}"
+        return bitlathe.quantize(model, output, **{"quiet": True, "device": "cpu", **options})
+
+    return quantize
+
+
+@pytest.fixture(scope="session")
+def readers(tmp_path_factory):
+    readers = Readers(tmp_path_factory.mktemp("readers"))
+    yield readers
+    readers.close()

@@ -1,0 +1,91 @@
+"""The bundle equals its members, and each way of installing works outside the checkout."""
+
+import site
+import subprocess
+import sys
+import tomllib
+import venv
+
+import pytest
+from readers import ROOT
+
+MEMBERS = [ROOT / "core", *(p.parent for p in sorted(ROOT.glob("[op]*s/*/pyproject.toml")))]
+
+
+def project(folder):
+    return tomllib.loads((folder / "pyproject.toml").read_text())
+
+
+def test_the_root_is_the_union_of_its_members():
+    root, members = project(ROOT), [project(folder)["project"] for folder in MEMBERS]
+    needs = {need for m in members for need in m["dependencies"] if not need.startswith("bitlathe")}
+    assert set(root["project"]["dependencies"]) == needs
+    points = {}
+    for member in members:
+        for group, entries in member.get("entry-points", {}).items():
+            points.setdefault(group, {}).update(entries)
+    assert root["project"]["entry-points"] == points
+    assert {member["version"] for member in members} == {root["project"]["version"]}
+    for key in ("name", "scripts", "optional-dependencies"):
+        assert root["project"][key] == members[0][key]
+    sources = {f"{folder.relative_to(ROOT)}/src" for folder in MEMBERS}
+    wheel = root["tool"]["hatch"]["build"]["targets"]["wheel"]
+    assert set(wheel["sources"]) == set(wheel["dev-mode-dirs"]) == sources
+    assert all(list(folder.glob("src/*/py.typed")) for folder in MEMBERS)
+
+
+@pytest.mark.parametrize("folder", MEMBERS[1:], ids=lambda folder: folder.name)
+def test_a_plugin_declares_the_plugins_that_it_imports(folder):
+    code = "".join(path.read_text() for path in folder.glob("src/*/*.py"))
+    imported = {m.name for m in MEMBERS[1:] if m != folder and f"from bitlathe_{m.name}" in code}
+    declared = project(folder)["project"]["dependencies"]
+    assert {f"bitlathe-{name}".replace("_", "-") for name in imported} <= set(declared)
+
+
+class Environment:
+    """A new environment that borrows this one's third-party packages, and nothing of ours."""
+
+    def __init__(self, folder):
+        venv.create(folder)
+        self.folder, self.python = folder, folder / "bin/python"
+        (packages,) = folder.glob("lib/*/site-packages")
+        (borrowed := folder / "borrowed").mkdir()
+        for entry in (ROOT / site.getsitepackages()[0]).iterdir():
+            if "bitlathe" not in entry.name:
+                (borrowed / entry.name).symlink_to(entry)
+        (packages / "z_borrowed.pth").write_text(f"{borrowed}\n")
+
+    def pip(self, *words):
+        subprocess.run([self.python, "-m", "pip", "-q", *words], check=True, cwd=self.folder)
+
+    def install(self, *targets):
+        self.pip("install", "--no-index", "--no-build-isolation", *targets)
+
+    def bitlathe(self, *words):
+        command = [self.folder / "bin/bitlathe", *words]
+        return subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_the_bundle_installs_and_quantizes(origin, llama, tmp_path):
+    environment, target = Environment(tmp_path / "env"), f"git+file://{ROOT}"
+    if origin == "wheel":
+        subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
+        (target,) = tmp_path.glob("*.whl")
+    environment.install(target)
+    if origin == "wheel":
+        # A plugin installed by itself shadows its bundled copy, and leaves it whole when it goes.
+        environment.install(ROOT / "observers/minmax")
+        assert "bitlathe-minmax" in environment.bitlathe("plugins").stdout
+        environment.pip("uninstall", "-y", "bitlathe-minmax")
+    flags = ["--algo", "rtn"] if origin == "wheel" else ["--nsamples", "2", "--seqlen", "64"]
+    done = environment.bitlathe("quantize", llama, "-o", "out", *flags)
+    assert "Wrote and verified" in done.stdout, done.stderr
+
+
+def test_the_smallest_install(llama, tmp_path):
+    environment = Environment(tmp_path / "env")
+    environment.install(*(ROOT / p for p in ("core", "plugins/rtn", "observers/minmax", "packers/auto_gptq")))
+    words = ["quantize", llama, "-o", "out", "--format", "auto_gptq", "--algo"]
+    assert "pip install ./plugins/gptq" in environment.bitlathe(*words, "gptq").stderr
+    assert "Wrote and verified" in environment.bitlathe(*words, "rtn").stdout
