@@ -1,6 +1,6 @@
 """One block of Llama-3-8B's shape with random weights, beside llm-compressor.
 
-    python benchmarks/large_block.py --work DIR
+python benchmarks/large_block.py --work DIR
 """
 
 import argparse
@@ -16,7 +16,13 @@ work = parser.parse_args().work.resolve()
 
 model = write_model(work / "large-block", blocks=1, hidden=4096, inner=14336)
 tokens = write_tokens(work / "large-block.jsonl", 32, 512)
-for tool, extra in [("bitlathe", "--algo gptq"), ("llm-compressor", ""), ("bitlathe", "--algo lathe")]:
+for tool, extra in [
+    ("bitlathe", "--algo gptq"),
+    ("llm-compressor", ""),
+    ("bitlathe", "--algo lathe"),
+]:
     shutil.rmtree(out := work / "large-block-out", ignore_errors=True)
-    cost = measure(command(work, tool, model, tokens, out, (4, 128), extra), work / "large-block.log")
+    cost = measure(
+        command(work, tool, model, tokens, out, (4, 128), extra), work / "large-block.log"
+    )
     print(f"{tool} {extra}: {cost.seconds:.0f} s, {cost.peak_mb:.0f} MB", flush=True)

@@ -31,7 +31,10 @@ def log_probabilities(model, windows):
 def score(model_name, work):
     """Mean KL from the source per token, with each checkpoint's weights dequantized to float32."""
     windows = {
-        text: [json.loads(line)["input_ids"] for line in (work / f"{text}.jsonl").read_text().splitlines()]
+        text: [
+            json.loads(line)["input_ids"]
+            for line in (work / f"{text}.jsonl").read_text().splitlines()
+        ]
         for text in TEXTS
     }
     expected, rows = {}, {}
@@ -57,18 +60,29 @@ def label(row):
 
 
 def tables(rows):
-    lines = ["| Tool | Bits | Time (s) | Peak (MB) | KL, WikiText-2 | KL, technical |", "|---" * 6 + "|"]
+    lines = [
+        "| Tool | Bits | Time (s) | Peak (MB) | KL, WikiText-2 | KL, technical |",
+        "|---" * 6 + "|",
+    ]
     for row in sorted(rows.values(), key=lambda row: (-row["bits"], row["wikitext"])):
-        figures = f"{row['seconds']:.0f} | {row['peak_mb']:.0f} | {row['wikitext']:.4f} | {row['technical']:.4f}"
+        figures = "{seconds:.0f} | {peak_mb:.0f} | {wikitext:.4f} | {technical:.4f}".format(**row)
         lines.append(f"| {label(row)} | {row['bits']} | {figures} |")
-    lines += ["", "| Ours | Bits | Against | Time (aim) | Peak | KL, WikiText-2 | KL, technical | KL aim |", "|---" * 8 + "|"]
+    lines += [
+        "",
+        "| Ours | Bits | Against | Time (aim) | Peak | KL, WikiText-2 | KL, technical | KL aim |",
+        "|---" * 8 + "|",
+    ]
     for ours, peers, time_aim, kl_aim in TARGETS:
         if all(name in rows for name in (ours, *peers)):
             time, peak, *kls = (
                 rows[ours][key] / min(rows[peer][key] for peer in peers)
                 for key in ("seconds", "peak_mb", *TEXTS)
             )
-            cells = [label(rows[ours]), rows[ours]["bits"], " or ".join(label(rows[p]) for p in peers)]
+            cells = [
+                label(rows[ours]),
+                rows[ours]["bits"],
+                " or ".join(label(rows[p]) for p in peers),
+            ]
             cells += [f"{ratio(time, time_aim)} ({time_aim}x)", f"{peak:.2f}x"]
             cells += [*(ratio(kl, kl_aim) for kl in kls), f"{kl_aim}x"]
             lines.append("| " + " | ".join(map(str, cells)) + " |")

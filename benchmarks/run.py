@@ -23,16 +23,16 @@ TUNED = "--algo autoround --no-amp"
 # name: (tool, bits, further arguments)
 ROWS = {
     "auto-round 4": ("auto-round", 4, ""),
-    "auto-round alg_ext 4": ("auto-round", 4, "alg_ext"),
-    "auto-round alg_ext 2": ("auto-round", 2, "alg_ext"),
-    "auto-round 3": ("auto-round", 3, ""),
     "llm-compressor 4": ("llm-compressor", 4, ""),
     "GPTQModel 4": ("gptqmodel", 4, ""),
+    "auto-round alg_ext 4": ("auto-round", 4, "alg_ext"),
+    "auto-round 3": ("auto-round", 3, ""),
     "gptq 4": ("bitlathe", 4, "--algo gptq"),
     "gptq minmax 4": ("bitlathe", 4, "--algo gptq --observer minmax"),
+    "autoround 4": ("bitlathe", 4, TUNED),
+    "auto-round alg_ext 2": ("auto-round", 2, "alg_ext"),
     "lathe 4": ("bitlathe", 4, "--algo lathe"),
     "lathe 3": ("bitlathe", 3, "--algo lathe"),
-    "autoround 4": ("bitlathe", 4, TUNED),
     "autoround warm 4": ("bitlathe", 4, f"{TUNED} --warm-start"),
     "autoround warm 2": ("bitlathe", 2, f"{TUNED} --warm-start"),
 }

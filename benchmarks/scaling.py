@@ -1,6 +1,6 @@
 """How time and peak memory grow with depth, samples and size, beside the plan's estimate.
 
-    python benchmarks/scaling.py --work DIR [--only CASE ...]
+python benchmarks/scaling.py --work DIR [--only CASE ...]
 """
 
 import argparse
@@ -37,7 +37,13 @@ for name in args.only:
     shape, (count, length), flags = CASES[name]
     model = write_model(work / "-".join(map(str, ["llama", *shape.values()])), **shape)
     tokens = write_tokens(work / "scaling.jsonl", count, length)
-    words = [model, *flags.split(), f"--dataset={tokens}", f"--nsamples={count}", f"--seqlen={length}"]
+    words = [
+        model,
+        *flags.split(),
+        f"--dataset={tokens}",
+        f"--nsamples={count}",
+        f"--seqlen={length}",
+    ]
     words.append("--device=cpu")
     plan = json.loads(subprocess.check_output([*bitlathe, "plan", "--json", *words]))
     shutil.rmtree(out := work / "scaling-out", ignore_errors=True)

@@ -27,12 +27,18 @@ def write_model(folder: Path, blocks: int, hidden: int, inner: int, vocabulary: 
     with torch.device("meta"):
         shapes = {name: t.shape for name, t in LlamaForCausalLM(config).state_dict().items()}
     folder.mkdir(parents=True, exist_ok=True)
-    files = {n: f"part-{n.split('.')[2] if '.layers.' in n else 'rest'}.safetensors" for n in shapes}
+    files = {
+        n: f"part-{n.split('.')[2] if '.layers.' in n else 'rest'}.safetensors" for n in shapes
+    }
     for file in dict.fromkeys(files.values()):
         torch.manual_seed(0)
         own = {name: shape for name, shape in shapes.items() if files[name] == file}
-        save_file({name: _random(shape) for name, shape in own.items()}, folder / file, {"format": "pt"})
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+        save_file(
+            {name: _random(shape) for name, shape in own.items()}, folder / file, {"format": "pt"}
+        )
+    (folder / "model.safetensors.index.json").write_text(
+        json.dumps({"metadata": {}, "weight_map": files})
+    )
     AutoTokenizer.from_pretrained(TOKENIZER).save_pretrained(folder)  # peers insist on one
     config.save_pretrained(folder)
     return str(folder)
@@ -45,4 +51,6 @@ def write_tokens(path: Path, count: int, length: int) -> Path:
 
 
 def _random(shape: torch.Size) -> torch.Tensor:
-    return (torch.ones(shape) if len(shape) == 1 else torch.empty(shape).normal_(std=0.02)).bfloat16()
+    return (
+        torch.ones(shape) if len(shape) == 1 else torch.empty(shape).normal_(std=0.02)
+    ).bfloat16()

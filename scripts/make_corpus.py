@@ -31,7 +31,8 @@ West African music, diabetes, telescopes, central banks, pottery, the Vikings, d
 copyright, video games, the Mughal Empire, nuclear fission, wine, adoption, computer networks"""
 TASKS = """merge two sorted lists, parse a CSV file, reverse a linked list, count word frequencies,
 retry a failed request, validate an email address, find the shortest path in a graph, cache results,
-multiply two matrices, walk a directory tree, format a date, implement a stack, search a sorted array,
+multiply two matrices, walk a directory tree, format a date, implement a stack,
+search a sorted array,
 read a configuration file, remove duplicate records, compute a moving average, limit a request rate,
 manage a bank account, tokenize an arithmetic expression, balance brackets, run tasks in parallel,
 encode run lengths, list prime numbers, serve a to-do list over HTTP, traverse a binary tree"""

@@ -7,7 +7,13 @@ import yaml
 ATTENTION = [f"self_attn.{x}_proj" for x in "qkvo"]
 MLP = [f"mlp.{x}_proj" for x in ("gate", "up", "down")]
 FLOAT = {"bits": 16, "data_type": "float"}
-AUTO_ROUND = {"bits": 4, "group_size": 128, "sym": True, "data_type": "int", "quant_method": "auto-round"}
+AUTO_ROUND = {
+    "bits": 4,
+    "group_size": 128,
+    "sym": True,
+    "data_type": "int",
+    "quant_method": "auto-round",
+}
 
 
 def names(depth, endings, prefix="model.layers"):
@@ -24,7 +30,9 @@ def group(targets, **weights):
 
 def dynamic_act_order(depth):
     weights = {"num_bits": 8, "group_size": 128, "actorder": "dynamic", "observer": "minmax"}
-    groups = {key: group(names(depth, ends), **weights) for key, ends in (("a", ATTENTION), ("b", MLP))}
+    groups = {
+        key: group(names(depth, ends), **weights) for key, ends in (("a", ATTENTION), ("b", MLP))
+    }
     return modifier(
         config_groups=groups,
         targets=["Linear"],
@@ -39,11 +47,19 @@ def autoround_as_gptq(depth):
     blocks = [[f"model.layers.{block}" for block in range(depth)]]
     tuning = {"iters": 512, "lr": 1 / 512, "batch_size": 1, "scale_dtype": "torch.float16"}
     filler = {"quant_method": "gptq", "desc_act": False, "damp_percent": 0.01}
-    return AUTO_ROUND | tuning | filler | {"autoround_version": "0.4.1", "to_quant_block_names": blocks}
+    return (
+        AUTO_ROUND
+        | tuning
+        | filler
+        | {"autoround_version": "0.4.1", "to_quant_block_names": blocks}
+    )
 
 
 def routers_by_name(depth):
-    return AUTO_ROUND | {"nsamples": 512, "extra_config": dict.fromkeys(names(depth, ["mlp.gate"]), FLOAT)}
+    return AUTO_ROUND | {
+        "nsamples": 512,
+        "extra_config": dict.fromkeys(names(depth, ["mlp.gate"]), FLOAT),
+    }
 
 
 def routers_by_regex(depth):
@@ -61,7 +77,9 @@ def multimodal_mlp_only(depth):
 
 def as_text(document):
     is_recipe = any(key.endswith("_stage") for key in document)
-    return yaml.safe_dump(document, sort_keys=False) if is_recipe else json.dumps(document, indent=2)
+    return (
+        yaml.safe_dump(document, sort_keys=False) if is_recipe else json.dumps(document, indent=2)
+    )
 
 
 def as_pasted(document):

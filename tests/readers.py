@@ -46,7 +46,9 @@ class Readers:
         process, reply = self._processes[reader], self._folder / "reply.pt"
         reply.unlink(missing_ok=True)
         request = {"folder": str(folder), "input_ids": ids.tolist(), "reply": str(reply)}
-        print(json.dumps({**request, "as_auto_round": as_auto_round}), file=process.stdin, flush=True)
+        print(
+            json.dumps({**request, "as_auto_round": as_auto_round}), file=process.stdin, flush=True
+        )
         assert process.stdout.readline(), (self._folder / f"{reader}.log").read_text()[-2000:]
         return torch.load(reply)
 
@@ -63,5 +65,9 @@ class Readers:
         errors = (reply["logits"] - expected).norm(dim=-1) / expected.norm(dim=-1)
         # Readers compute in 16 bits, which can flip a random router's choice for a few tokens.
         error = errors.quantile(0.75)
-        limit = 0.03 if reader == "auto_gptq" or result.plan.layout.model.config.dtype == torch.bfloat16 else 0.01
+        limit = (
+            0.03
+            if reader == "auto_gptq" or result.plan.layout.model.config.dtype == torch.bfloat16
+            else 0.01
+        )
         return None if error < limit else f"the logits are off by {error:.4f}"

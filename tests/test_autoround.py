@@ -20,8 +20,12 @@ def by_autograd(layer, gradient):
     top = layer.scheme.max_code
     with torch.enable_grad():
         low, high = (layer.base * clips).split(1, 1)
-        scales = straight_through(low if layer.scheme.symmetric else (high - low) / top, layer.scales)
-        zeros = layer.zeros if layer.scheme.symmetric else straight_through(-low / scales, layer.zeros)
+        scales = straight_through(
+            low if layer.scheme.symmetric else (high - low) / top, layer.scales
+        )
+        zeros = (
+            layer.zeros if layer.scheme.symmetric else straight_through(-low / scales, layer.zeros)
+        )
         steps = layer.weight / scales + offsets
         free = straight_through(steps, steps.round()) + zeros
         inside = (free > -0.5) & (free < top + 0.5)
@@ -39,16 +43,22 @@ def test_closed_form_steps_follow_autograd(kernel, dtype, symmetric):
     weight = torch.randn(64, 64) * torch.logspace(-4, 0, 64)[:, None]
     groups = scheme.grouped(weight)
     start = limits.cover(0.7 * groups.amin(-1), 0.7 * groups.amax(-1), scheme)
-    layer = Tunable(weight, start, scheme, dtype, limits, widest=2)
+    layer = Tunable(weight, start, scheme, limits, dtype)
+    layer.widest = 2
     for _ in range(3):
         gradient = torch.randn_like(layer.weight)
         by_offsets, by_clips = by_autograd(layer, gradient)
-        offsets, clips = layer.offsets - 0.1 * by_offsets.sign(), layer.clips - 0.02 * by_clips.sign()
+        offsets, clips = (
+            layer.offsets - 0.1 * by_offsets.sign(),
+            layer.clips - 0.02 * by_clips.sign(),
+        )
         kernel(layer, gradient, 0.1, 0.02)
         torch.testing.assert_close(layer.offsets, offsets)
         used = slice(1 if symmetric else 2)
         assert torch.isclose(layer.clips[:, used], clips[:, used]).float().mean() > 0.99
-        matching = torch.isclose(layer.quantized, layer.result(limits).dequantize(), rtol=1e-5, atol=0)
+        matching = torch.isclose(
+            layer.quantized, layer.result(limits).dequantize(), rtol=1e-5, atol=0
+        )
         assert matching.float().mean() > 0.999
 
 

@@ -27,8 +27,20 @@ def test_help_and_plugins_import_no_torch(words):
 
 def test_quantize_then_eval_generate_and_verify(llama, tmp_path):
     output = tmp_path / "[bold]my out"
-    flags = ["--algo", "GPTQ", "--nsamples", 4, "--seqlen", 64, "--no-true-sequential", "--damp", 0.05]
-    done = cli("quantize", llama, "-o", output, *flags, "--asym", "--ignore", "layers.0", "--device", "cpu")
+    flags = [
+        "--algo",
+        "GPTQ",
+        "--nsamples",
+        4,
+        "--seqlen",
+        64,
+        "--no-true-sequential",
+        "--damp",
+        0.05,
+    ]
+    done = cli(
+        "quantize", llama, "-o", output, *flags, "--asym", "--ignore", "layers.0", "--device", "cpu"
+    )
     assert done.exit_code == 0, done.output
     for expected in (
         "4 bit asymmetric, groups of 64",

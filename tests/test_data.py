@@ -13,11 +13,11 @@ from outputs import Recorder
 from tiny import BOS, EOS
 
 import bitlathe
+from bitlathe._checkpoint.reader import Checkpoint
 from bitlathe._data import files as data_files
 from bitlathe._data.batches import Encoder
 from bitlathe._data.sources import DataSource
 from bitlathe._evaluate import read_record, unseen_sequences
-from bitlathe._checkpoint.reader import Checkpoint
 from bitlathe._plan.job import prepare_job
 from bitlathe.errors import DataError
 
@@ -57,7 +57,9 @@ def test_short_rows_are_packed_behind_one_bos(read):
     sequences = read(TEXTS)
     assert [len(sequence) for sequence in sequences] == [32, 32, 32, 18]
     assert all(sequence[0] == BOS and BOS not in sequence[1:] for sequence in sequences)
-    assert tiny.tokenizer().decode([t for s in sequences for t in s[1:]]) == "</s>".join([*TEXTS, ""])
+    assert tiny.tokenizer().decode([t for s in sequences for t in s[1:]]) == "</s>".join(
+        [*TEXTS, ""]
+    )
 
 
 FILES = {
@@ -75,7 +77,9 @@ SAVED_AS = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
-    "blank rows": lambda text: ("\n\n" + text.replace("}\n", "}\n\n").replace("three\n", "three\n\n") + "\n\n").encode(),
+    "blank rows": lambda text: (
+        "\n\n" + text.replace("}\n", "}\n\n").replace("three\n", "three\n\n") + "\n\n"
+    ).encode(),
     "title": lambda text: f"Exported rows, December\n{text}".encode(),
     "case": lambda text: text.replace("text", "Text").encode(),
 }
@@ -106,10 +110,15 @@ def test_a_text_file_is_one_document(read, tmp_path):
 def test_parquet_and_data_set_folders(read, tmp_path):
     for split, rows in (("train", ROWS[:1]), ("validation", ROWS)):
         renamed = [{"body": row["text"], "text": "other"} for row in rows]
-        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(renamed), tmp_path / f"{split}.parquet")
+        pyarrow.parquet.write_table(
+            pyarrow.Table.from_pylist(renamed), tmp_path / f"{split}.parquet"
+        )
     assert read(tmp_path / "validation.parquet", column="Body") == read(TEXTS)
-    card = "---\nconfigs:\n- config_name: long\n  data_files:\n  - {split: test, path: validation.parquet}\n"
-    (tmp_path / "README.md").write_text(card + "- config_name: short\n  data_files: train.parquet\n---\n")
+    card = "---\nconfigs:\n- config_name: long\n"
+    card += "  data_files:\n  - {split: test, path: validation.parquet}\n"
+    (tmp_path / "README.md").write_text(
+        card + "- config_name: short\n  data_files: train.parquet\n---\n"
+    )
     assert read(tmp_path, config="long", split="test", column="body") == read(TEXTS)
     assert read(tmp_path, config="short", column="body") == read(TEXTS[:1])
     with pytest.raises(DataError, match="Cannot read the data set"):
@@ -122,7 +131,12 @@ def test_parquet_and_data_set_folders(read, tmp_path):
         {"messages": CHAT},
         CHAT,
         {"Messages": json.dumps(CHAT)},
-        {"messages": [{"role": m["role"].title(), "content": [{"type": "text", "text": m["content"]}]} for m in CHAT]},
+        {
+            "messages": [
+                {"role": m["role"].title(), "content": [{"type": "text", "text": m["content"]}]}
+                for m in CHAT
+            ]
+        },
         {"conversations": [{"from": "Human", "value": "hi"}, {"from": "gpt", "value": "yo"}]},
         {"instruction": "hi", "input": "", "output": "yo"},
         {"prompt": "hi", "completion": "yo"},

@@ -23,7 +23,9 @@ def test_block_by_block_equals_the_models_own_forward(family, saved, tmp_path):
     whole = tiny.build(family)
     ours = list(block_by_block(model, batches, torch.device("cpu"), tmp_path))
     for logits, batch in zip(ours, batches, strict=True):
-        torch.testing.assert_close(logits, whole(**batch, use_cache=False).logits, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(
+            logits, whole(**batch, use_cache=False).logits, atol=1e-4, rtol=1e-4
+        )
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -60,9 +60,9 @@ def layer_inputs(model, names):
 def test_codes_equal_the_textbooks(actorder, scheme, block_size, sequential, llama, run):
     result = run(
         llama,
-        **{"algo": "gptq", "observer": "minmax", "format": "auto_gptq", "actorder": actorder},
-        **{"bits": scheme.bits, "group_size": scheme.group_size, "asym": not scheme.symmetric},
-        **{"block_size": block_size, "true_sequential": sequential, "damp": 0.02},
+        algo="gptq", observer="minmax", format="auto_gptq", actorder=actorder,
+        bits=scheme.bits, group_size=scheme.group_size, asym=not scheme.symmetric,
+        block_size=block_size, true_sequential=sequential, damp=0.02,
     )
     source, ours = tiny.build(), bitlathe.load(result.output, device="cpu")
     # In stages, a layer sees all before it quantized; otherwise only the blocks before its own.
@@ -88,7 +88,11 @@ def test_no_forward_work_is_repeated(algo, passes, llama, run, monkeypatch):
 
     monkeypatch.setattr(runner.Runner, "_apply", counted)
     run(llama, algo=algo)
-    assert counts["model.layers.0.self_attn.q_proj"] == counts["model.layers.0.mlp.down_proj"] == passes
+    assert (
+        counts["model.layers.0.self_attn.q_proj"]
+        == counts["model.layers.0.mlp.down_proj"]
+        == passes
+    )
     assert "lm_head" not in counts
 
 
@@ -102,7 +106,10 @@ def test_each_algorithm_improves_on_the_last(family, saved, run):
 
 def test_lathe_without_repair_is_gptq_where_no_residual_is_seen(saved, run):
     model = saved("gemma3_text")  # it normalises each branch before adding it
-    plain, unrepaired = run(model, algo="gptq", damp=0.1), run(model, algo="lathe", repair=0, damp=0.1)
+    plain, unrepaired = (
+        run(model, algo="gptq", damp=0.1),
+        run(model, algo="lathe", repair=0, damp=0.1),
+    )
     assert files(plain.output)["model.safetensors"] == files(unrepaired.output)["model.safetensors"]
 
 

@@ -43,7 +43,9 @@ def test_the_triton_sweep_equals_the_compiled_one_in_the_interpreter():
         "t.assert_same_as_compiled(kernel); assert t._sweep.checked_triton_kernel(t.CPU) is kernel"
     )
     env = {**os.environ, "TRITON_INTERPRET": "1"}
-    subprocess.run([sys.executable, "-c", script], cwd=os.path.dirname(__file__), env=env, check=True)
+    subprocess.run(
+        [sys.executable, "-c", script], cwd=os.path.dirname(__file__), env=env, check=True
+    )
 
 
 @needs_triton

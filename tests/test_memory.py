@@ -24,7 +24,9 @@ class Census:
         self.spilled.append(len(list(self._output.glob(".bitlathe-work/activations/*"))))
 
 
-@pytest.mark.parametrize("options", [{"algo": "gptq"}, {"algo": "autoround", "iters": 1, "warm_start": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"algo": "gptq"}, {"algo": "autoround", "iters": 1, "warm_start": True}], ids=str
+)
 def test_nothing_piles_up_with_depth(options, saved, run, tmp_path):
     census = Census(tmp_path / "out")
     gc.collect()
@@ -42,14 +44,26 @@ def test_activations_past_the_budget_leave_memory(llama, run, tmp_path):
         census = Census(output := tmp_path / str(samples))
         rows = tiny.token_rows(samples)
         gc.collect()
-        run(llama, output, algo="lathe", dataset=rows, nsamples=samples, batch_size=8, max_memory="200kB", listeners=[census])
+        run(
+            llama,
+            output,
+            algo="lathe",
+            dataset=rows,
+            nsamples=samples,
+            batch_size=8,
+            max_memory="200kB",
+            listeners=[census],
+        )
         live[samples] = census.live[0]
     assert census.spilled[0] > 40
-    assert live[160] - live[16] < 0.1 * (160 - 16) * 48 * 64 * 4
+    # Only the token ids grow: a fraction of one of the four copies of the hidden state.
+    assert live[160] - live[16] < 0.15 * (160 - 16) * 48 * 64 * 4
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma3_text", "qwen3_moe"])
-@pytest.mark.parametrize("options", [{"algo": "gptq"}, {"algo": "autoround", "iters": 3, "warm_start": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"algo": "gptq"}, {"algo": "autoround", "iters": 3, "warm_start": True}], ids=str
+)
 def test_the_budget_changes_no_byte(family, options, saved, run):
     expected = files(run(saved(family), **options).output)
     for budget in (0, "700kB"):

@@ -43,7 +43,9 @@ def test_shared_experts_are_quantized_and_their_gate_is_not(saved):
     assert layers["shared_expert_gate"].reason == layers["gate"].reason == "a router or expert gate"
 
 
-@pytest.mark.parametrize("options", [{"algo": "gptq"}, {"algo": "lathe"}, {"algo": "autoround", "iters": 4}])
+@pytest.mark.parametrize(
+    "options", [{"algo": "gptq"}, {"algo": "lathe"}, {"algo": "autoround", "iters": 4}]
+)
 def test_an_expert_without_tokens_is_rounded_and_reported(options, run, tmp_path):
     model = tiny.build("gpt_oss")
     model.model.layers[0].mlp.router.bias[3] = -1e4

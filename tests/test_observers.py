@@ -22,7 +22,12 @@ def errors(weight, scheme, limits, observer="minmax", importance=None):
 
 @given(
     scheme=schemes,
-    limits=st.builds(GridLimits, st.sampled_from([torch.float16, torch.bfloat16]), st.booleans(), st.integers(0, 1)),
+    limits=st.builds(
+        GridLimits,
+        st.sampled_from([torch.float16, torch.bfloat16]),
+        st.booleans(),
+        st.integers(0, 1),
+    ),
     size=st.sampled_from([1e-8, 1e-3, 1.0, 1e3]),
 )
 def test_awkward_groups_get_a_storable_grid_that_covers_them(scheme, limits, size):
@@ -48,7 +53,9 @@ def test_mse_beats_minmax_and_follows_importance(symmetric):
     torch.manual_seed(0)
     weight, importance = torch.randn(64, 128), torch.rand(128) ** 8
     scheme, limits = Scheme(3, 32, symmetric), GridLimits()
-    plain, searched = (errors(weight, scheme, limits, name)[1].square() for name in ("minmax", "mse"))
+    plain, searched = (
+        errors(weight, scheme, limits, name)[1].square() for name in ("minmax", "mse")
+    )
     weighted = errors(weight, scheme, limits, "mse", importance)[1].square()
     assert searched.sum() < 0.95 * plain.sum()
     assert (weighted * importance).sum() < 0.8 * (searched * importance).sum()

@@ -70,7 +70,11 @@ class Environment:
 def test_the_bundle_installs_and_quantizes(origin, llama, tmp_path):
     environment, target = Environment(tmp_path / "env"), f"git+file://{ROOT}"
     if origin == "wheel":
-        subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
+        subprocess.run(
+            [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],
+            cwd=ROOT,
+            check=True,
+        )
         (target,) = tmp_path.glob("*.whl")
     environment.install(target)
     if origin == "wheel":
@@ -85,7 +89,9 @@ def test_the_bundle_installs_and_quantizes(origin, llama, tmp_path):
 
 def test_the_smallest_install(llama, tmp_path):
     environment = Environment(tmp_path / "env")
-    environment.install(*(ROOT / p for p in ("core", "plugins/rtn", "observers/minmax", "packers/auto_gptq")))
+    environment.install(
+        *(ROOT / p for p in ("core", "plugins/rtn", "observers/minmax", "packers/auto_gptq"))
+    )
     words = ["quantize", llama, "-o", "out", "--format", "auto_gptq", "--algo"]
     assert "pip install ./plugins/gptq" in environment.bitlathe(*words, "gptq").stderr
     assert "Wrote and verified" in environment.bitlathe(*words, "rtn").stdout

@@ -34,9 +34,13 @@ def test_unpack_inverts_pack_for_all_that_a_packer_declares(name, config):
     packer = Catalog().get("packer", name)
     plugins, able = Plugins([packer]), packer.manifest.capabilities
     limits = GridLimits(lowest_zero=able.lowest_zero)
+    only_symmetric = config.get("packing_format") == "auto_round:auto_gptq"  # or it is refused
+    symmetry = st.just(True) if only_symmetric else st.booleans()
 
     @given(
-        scheme=st.builds(Scheme, st.sampled_from(able.bits), st.sampled_from([-1, 8, 32]), st.booleans()),
+        scheme=st.builds(
+            Scheme, st.sampled_from(able.bits), st.sampled_from([-1, 8, 32]), symmetry
+        ),
         rows=st.integers(1, 5).map(lambda n: n * able.shape_multiples[0]),
         columns=st.sampled_from([32, 64, 96]),
         regroup=st.booleans(),
@@ -45,7 +49,9 @@ def test_unpack_inverts_pack_for_all_that_a_packer_declares(name, config):
     def check(scheme, rows, columns, regroup, seed):
         torch.manual_seed(seed)
         size, top = (rows, scheme.groups(columns)), scheme.max_code + 1
-        span = (scheme.midpoint, scheme.midpoint + 1) if scheme.symmetric else (able.lowest_zero, top)
+        span = (
+            (scheme.midpoint, scheme.midpoint + 1) if scheme.symmetric else (able.lowest_zero, top)
+        )
         grid = Grid(limits.round_scales(torch.randn(size)), torch.randint(*span, size).byte())
         index = torch.randperm(columns) % size[1] if regroup and able.group_index else None
         weight = QuantizedWeight(torch.randint(top, (rows, columns)).byte(), grid, scheme, index)
@@ -65,7 +71,12 @@ def test_unpack_inverts_pack_for_all_that_a_packer_declares(name, config):
 
 @pytest.mark.parametrize(
     ("bits", "words"),
-    [(2, [0x55555555]), (3, [0xDB6DB6DB, 0xB6DB6DB6, 0x6DB6DB6D]), (4, [0x77777777]), (8, [0x7F7F7F7F])],
+    [
+        (2, [0x55555555]),
+        (3, [0xDB6DB6DB, 0xB6DB6DB6, 0x6DB6DB6D]),
+        (4, [0x77777777]),
+        (8, [0x7F7F7F7F]),
+    ],
 )
 def test_symmetric_gptq_zero_words(bits, words, llama, run):
     stored = tensors(run(llama, format="auto_gptq", bits=bits).output)

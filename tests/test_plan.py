@@ -56,10 +56,14 @@ def test_the_planned_size_is_the_written_size(format, saved, run):
 
 def test_a_200b_model_is_planned_from_headers(tmp_path):
     sizes = {"hidden_size": 16384, "intermediate_size": 53248, "num_hidden_layers": 64}
-    config = tiny.config("llama", **sizes, num_attention_heads=128, head_dim=128, num_key_value_heads=8)
+    config = tiny.config(
+        "llama", **sizes, num_attention_heads=128, head_dim=128, num_key_value_heads=8
+    )
     with torch.device("meta"):
         state = tiny.auto_class(config).from_config(config).state_dict()
-    shards = Shards(tmp_path, {k: TensorSpec(tuple(v.shape), torch.bfloat16) for k, v in state.items()})
+    shards = Shards(
+        tmp_path, {k: TensorSpec(tuple(v.shape), torch.bfloat16) for k, v in state.items()}
+    )
     for name, header in shards._headers.items():
         with (tmp_path / name).open("wb") as file:
             file.write(header)
@@ -80,7 +84,11 @@ def test_a_200b_model_is_planned_from_headers(tmp_path):
         ("llama", {"layer": ["q_proj:bits=8"]}, r"qkv_proj.*q_proj: 8 bit"),
         ("llama", {"ignore": ["gate_proj"]}, r"gate_up_proj.*gate_proj: float"),
         ("qwen3_moe", {"ignore": ["experts.1"]}, r"mlp\.experts.*experts\.1\.gate_proj: float"),
-        ("qwen3_moe", {"layer": ["mlp.gate:bits=8"], "format": "compressed_tensors"}, r"targets model\.layers\.0\.mlp\.gate"),
+        (
+            "qwen3_moe",
+            {"layer": ["mlp.gate:bits=8"], "format": "compressed_tensors"},
+            r"targets model\.layers\.0\.mlp\.gate",
+        ),
     ],
 )
 def test_what_a_server_would_refuse_needs_insisting(family, options, cause, saved, run, tmp_path):
@@ -118,7 +126,11 @@ def test_gptq_rules_also_match_vllms_fused_names(llama, run):
     output = run(llama, format="auto_gptq", layer=["layers.1.self_attn:bits=8"]).output
     rules = json.loads((output / "quantize_config.json").read_text())["dynamic"]
     names = [f"model.layers.{n}.self_attn.qkv_proj" for n in (0, 1, 11)]
-    assert [any(re.match(rule[2:], name) for rule in rules) for name in names] == [False, True, False]
+    assert [any(re.match(rule[2:], name) for rule in rules) for name in names] == [
+        False,
+        True,
+        False,
+    ]
 
 
 def test_a_group_size_that_does_not_fit(saved):

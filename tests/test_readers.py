@@ -17,7 +17,9 @@ def test_each_width_and_symmetry(format, bits, asym, llama, run, readers):
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
 def test_dynamic_act_order(bits, llama, run, readers):
-    result = run(llama, algo="gptq", format="auto_gptq", actorder="dynamic", bits=bits, group_size=32)
+    result = run(
+        llama, algo="gptq", format="auto_gptq", actorder="dynamic", bits=bits, group_size=32
+    )
     index = tensors(result.output)["model.layers.0.mlp.down_proj.g_idx"]
     assert not torch.equal(index, index.sort().values)
     assert index.bincount().tolist() == [32] * 4

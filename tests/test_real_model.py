@@ -23,7 +23,9 @@ def test_smollm2(options, most, tmp_path, readers):
     result = bitlathe.quantize(MODEL, tmp_path, nsamples=4, quiet=True, device="cpu", **options)
     assert len(result.plan.quantized) == 210
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
-    ids = torch.tensor([tokenizer("The lathe is a machine tool that turns a piece of wood.").input_ids])
+    ids = torch.tensor(
+        [tokenizer("The lathe is a machine tool that turns a piece of wood.").input_ids]
+    )
     assert readers.fault(result, ids) is None
     assert bitlathe.evaluate(tmp_path, nsamples=2, device="cpu").kl_divergence < most
 

@@ -28,15 +28,37 @@ def schemes(model, recipe, **options):
     [
         (configs.dynamic_act_order, "llama", WIDE, names(2, ATTENTION + MLP), "auto_gptq"),
         (configs.autoround_as_gptq, "llama", WIDE, names(2, ATTENTION + MLP), "auto_gptq"),
-        (configs.routers_by_name, "qwen3_moe", WIDE_MOE, names(2, ATTENTION + EXPERTS), "auto_round"),
-        (configs.routers_by_regex, "qwen3_moe", WIDE_MOE, names(2, ATTENTION + EXPERTS), "auto_round"),
-        (configs.multimodal_mlp_only, "llava", WIDE, names(2, MLP, "language_model.model.layers"), "auto_round"),
+        (
+            configs.routers_by_name,
+            "qwen3_moe",
+            WIDE_MOE,
+            names(2, ATTENTION + EXPERTS),
+            "auto_round",
+        ),
+        (
+            configs.routers_by_regex,
+            "qwen3_moe",
+            WIDE_MOE,
+            names(2, ATTENTION + EXPERTS),
+            "auto_round",
+        ),
+        (
+            configs.multimodal_mlp_only,
+            "llava",
+            WIDE,
+            names(2, MLP, "language_model.model.layers"),
+            "auto_round",
+        ),
     ],
 )
-def test_a_pasted_config_runs_and_reloads(make, family, sizes, expected, format, saved, run, readers, tmp_path):
+def test_a_pasted_config_runs_and_reloads(
+    make, family, sizes, expected, format, saved, run, readers, tmp_path
+):
     (tmp_path / "pasted.txt").write_text(configs.as_pasted(make(3)))
     brief = {} if make is configs.dynamic_act_order else {"iters": 2}
-    result = run(saved(family, **sizes), recipe=tmp_path / "pasted.txt", nsamples=4, seqlen=64, **brief)
+    result = run(
+        saved(family, **sizes), recipe=tmp_path / "pasted.txt", nsamples=4, seqlen=64, **brief
+    )
     assert result.plan.recipe.format == format
     assert packed_layers(result.output) == set(expected)
     assert any("entries match no layer" in note for note in result.plan.notes)
@@ -62,16 +84,32 @@ def test_flags_override_the_file(llama):
 
 def test_autoround_keys_reach_the_run(llama):
     given = {
-        **{"iters": 50, "lr": 0.02, "minmax_lr": 0.01, "gradient_accumulate_steps": 2, "amp": False},
-        **{"enable_quanted_input": False, "enable_minmax_tuning": False, "scale_dtype": "torch.float32"},
-        **{"enable_norm_bias_tuning": True, "low_gpu_mem_usage": True, "nsamples": 9, "seqlen": 77},
+
+            "iters": 50,
+            "lr": 0.02,
+            "minmax_lr": 0.01,
+            "gradient_accumulate_steps": 2,
+            "amp": False
+        ,
+
+            "enable_quanted_input": False,
+            "enable_minmax_tuning": False,
+            "scale_dtype": "torch.float32"
+        ,
+        "enable_norm_bias_tuning": True, "low_gpu_mem_usage": True, "nsamples": 9, "seqlen": 77,
     }
     recipe = bitlathe.plan(llama, recipe=AUTO_ROUND | given, group_size=32, iters=100).recipe
     assert (recipe.nsamples, recipe.seqlen, recipe.batch_size) == (9, 77, 8)
     assert recipe.offload_activations
     expected = {
-        **{"iters": 100, "lr": 0.01, "minmax_lr": 0.005, "gradient_accumulate_steps": 2, "amp": False},
-        **{"quantized_input": False, "minmax_tuning": False, "scale_dtype": "float32"},
+
+            "iters": 100,
+            "lr": 0.01,
+            "minmax_lr": 0.005,
+            "gradient_accumulate_steps": 2,
+            "amp": False
+        ,
+        "quantized_input": False, "minmax_tuning": False, "scale_dtype": "float32",
     }
     assert recipe.options.items() >= (expected | {"norm_bias_tuning": True}).items()
     absent = bitlathe.plan(llama, recipe=AUTO_ROUND, group_size=32).recipe
@@ -80,25 +118,47 @@ def test_autoround_keys_reach_the_run(llama):
 
 @pytest.mark.parametrize(
     ("fields", "actorder"),
-    [({}, "none"), ({"desc_act": True}, "dynamic"), ({"desc_act": True, "static_groups": True}, "static")],
+    [
+        ({}, "none"),
+        ({"desc_act": True}, "dynamic"),
+        ({"desc_act": True, "static_groups": True}, "static"),
+    ],
 )
 def test_an_autogptq_config_without_a_method(fields, actorder, llama):
-    recipe = {"bits": 3, "group_size": 32, "damp_percent": 0.1, "model_name_or_path": None, **fields}
+    recipe = {
+        "bits": 3,
+        "group_size": 32,
+        "damp_percent": 0.1,
+        "model_name_or_path": None,
+        **fields,
+    }
     plan = bitlathe.plan(llama, recipe=recipe)
-    assert (plan.recipe.algorithm, plan.recipe.format, plan.main_scheme) == ("gptq", "auto_gptq", Scheme(3, 32))
+    assert (plan.recipe.algorithm, plan.recipe.format, plan.main_scheme) == (
+        "gptq",
+        "auto_gptq",
+        Scheme(3, 32),
+    )
     assert plan.recipe.options.items() >= {"actorder": actorder, "damp": 0.1}.items()
 
 
 def test_inert_and_unknown_keys_get_one_line_each(llama):
-    notes = bitlathe.plan(llama, recipe=GPTQ | {"use_cuda_fp16": True, "dataset": "c4", "zap": 1}).notes
-    assert notes == ["Keys with no effect here: use_cuda_fp16, dataset.", "Unknown keys, which have no effect: zap."]
+    notes = bitlathe.plan(
+        llama, recipe=GPTQ | {"use_cuda_fp16": True, "dataset": "c4", "zap": 1}
+    ).notes
+    assert notes == [
+        "Keys with no effect here: use_cuda_fp16, dataset.",
+        "Unknown keys, which have no effect: zap.",
+    ]
 
 
 def test_each_tools_patterns_keep_their_rules(llama):
     dynamic = {r"+:.*\.1\.": {"bits": 8}, r"-:.*o_proj": {}, "down_proj": {"bits": 2}}
     found = schemes(llama, GPTQ | {"dynamic": dynamic})
     assert "1.self_attn.o_proj" not in found  # exclusions go first
-    assert (found["0.mlp.down_proj"].bits, found["1.mlp.down_proj"].bits) == (4, 8)  # from the start
+    assert (found["0.mlp.down_proj"].bits, found["1.mlp.down_proj"].bits) == (
+        4,
+        8,
+    )  # from the start
 
     extra = {".*down.*": {"bits": 8}, "model.layers.0.mlp.down_proj": {"bits": 2}, "attn.o": FLOAT}
     found = schemes(llama, AUTO_ROUND | {"group_size": 32, "extra_config": extra})
@@ -111,7 +171,11 @@ def test_each_tools_patterns_keep_their_rules(llama):
         "earlier": group(["re:.*1.mlp.down"], num_bits=2),
     }
     found = schemes(llama, modifier(config_groups=groups, ignore=["re:.*o_proj"]))
-    assert [found[name].bits for name in ("1.mlp.down_proj", "0.mlp.down_proj", "lm_head")] == [2, 3, 8]
+    assert [found[name].bits for name in ("1.mlp.down_proj", "0.mlp.down_proj", "lm_head")] == [
+        2,
+        3,
+        8,
+    ]
     assert "0.self_attn.o_proj" not in found
 
 
@@ -121,12 +185,18 @@ def test_presets(saved):
     assert bitlathe.plan(model, recipe=plain).recipe.algorithm == "rtn"
     assert set(schemes(model, plain).values()) == {Scheme(4, 128)}
     found = schemes(model, modifier(scheme={"W8A16": ["re:.*attn"], "W4A16_ASYM": ["re:.*mlp"]}))
-    assert (found["0.self_attn.q_proj"], found["0.mlp.up_proj"]) == (Scheme(8, 128), Scheme(4, 128, False))
+    assert (found["0.self_attn.q_proj"], found["0.mlp.up_proj"]) == (
+        Scheme(8, 128),
+        Scheme(4, 128, False),
+    )
 
 
 @pytest.mark.parametrize("prefix", ["language_model.model.layers", "model.language_model.layers"])
 def test_both_spellings_of_a_multimodal_name(prefix, saved):
-    recipe = AUTO_ROUND | {"block_name_to_quantize": prefix, "extra_config": {f"{prefix}.0.mlp.down_proj": FLOAT}}
+    recipe = AUTO_ROUND | {
+        "block_name_to_quantize": prefix,
+        "extra_config": {f"{prefix}.0.mlp.down_proj": FLOAT},
+    }
     assert len(schemes(saved("llava"), recipe, group_size=32)) == 13
 
 
@@ -143,10 +213,20 @@ def test_both_spellings_of_a_multimodal_name(prefix, saved):
         (modifier(scheme="W4A16", kv_cache_scheme={"num_bits": 8}), "kv_cache_scheme"),
         (modifier("AWQModifier", scheme="W4A16"), "no installed plugin provides AWQModifier"),
         (modifier(config_groups={"g": group(["Linear"], group_size=None)}), "tensor"),
-        (modifier(config_groups={"g": group(["Linear"], block_structure=[8, 8])}), "block_structure"),
-        (modifier(actorder="static", config_groups={"g": group(["Linear"], actorder="group")}), "actorder"),
         (
-            modifier(config_groups={"g": group(["Linear"], type="float") | {"input_activations": {"num_bits": 8}}}),
+            modifier(config_groups={"g": group(["Linear"], block_structure=[8, 8])}),
+            "block_structure",
+        ),
+        (
+            modifier(actorder="static", config_groups={"g": group(["Linear"], actorder="group")}),
+            "actorder",
+        ),
+        (
+            modifier(
+                config_groups={
+                    "g": group(["Linear"], type="float") | {"input_activations": {"num_bits": 8}}
+                }
+            ),
             "activations.*float types",
         ),
         ({"per_channel": True, "reduce_range": True}, "not a config of any installed format"),
@@ -161,7 +241,9 @@ def test_what_cannot_be_done_is_refused_by_name(recipe, cause, llama):
 
 @pytest.mark.parametrize("format", ["auto_round", "auto_gptq", "compressed_tensors"])
 def test_a_checkpoints_config_is_a_recipe_for_the_same_layers(format, llama, run):
-    result = run(llama, format=format, layer=["self_attn:bits=8"], ignore=["layers.0.mlp"], lm_head=True)
+    result = run(
+        llama, format=format, layer=["self_attn:bits=8"], ignore=["layers.0.mlp"], lm_head=True
+    )
     (result.output / "bitlathe.json").unlink()
     expected = [(layer.spec.name, layer.scheme) for layer in result.plan.layers]
     for source in (result.output, result.output / "config.json"):
@@ -170,7 +252,9 @@ def test_a_checkpoints_config_is_a_recipe_for_the_same_layers(format, llama, run
         assert plan.recipe.format == format
 
 
-@pytest.mark.parametrize("options", [{"algo": "lathe", "bits": 3}, {"algo": "autoround", "iters": 5, "seed": 7}])
+@pytest.mark.parametrize(
+    "options", [{"algo": "lathe", "bits": 3}, {"algo": "autoround", "iters": 5, "seed": 7}]
+)
 def test_an_output_repeats_its_run_to_the_byte(options, llama, run, tmp_path):
     data = tmp_path / "rows.jsonl"
     data.write_text("\n".join(json.dumps({"input_ids": r}) for r in tiny.token_rows().tolist()))

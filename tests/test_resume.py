@@ -49,7 +49,11 @@ def test_the_same_command_resumes_to_the_same_bytes(options, family, saved, run,
 @pytest.mark.parametrize(
     ("error", "ours", "words"),
     [
-        (OSError(errno.ENOSPC, "No space left on device"), OutputError, "No space left.*same command"),
+        (
+            OSError(errno.ENOSPC, "No space left on device"),
+            OutputError,
+            "No space left.*same command",
+        ),
         (MemoryError(), OutOfMemoryError, "--max-memory"),
     ],
 )
@@ -165,7 +169,9 @@ def test_a_second_run_into_the_same_folder_is_refused(llama, run, tmp_path):
             with pytest.raises(OutputError, match="Another run"):
                 run(llama, tmp_path / "out", overwrite=True)
 
-    assert files(run(llama, tmp_path / "out", listeners=[Intruder()]).output) == files(run(llama).output)
+    assert files(run(llama, tmp_path / "out", listeners=[Intruder()]).output) == files(
+        run(llama).output
+    )
 
 
 def test_the_disk_is_checked_first(llama, run, tmp_path, monkeypatch):
@@ -185,7 +191,9 @@ def test_kill_9_at_random_moments(kills, saved, run, tmp_path):
     model, rng = saved(num_hidden_layers=8), random.Random(0)
     data = tmp_path / "rows.jsonl"
     data.write_text("\n".join(json.dumps(row) for row in tiny.token_rows().tolist()))
-    script = "import bitlathe, json, sys; bitlathe.quantize(*sys.argv[1:3], **json.loads(sys.argv[3]))"
+    script = (
+        "import bitlathe, json, sys; bitlathe.quantize(*sys.argv[1:3], **json.loads(sys.argv[3]))"
+    )
     landed = attempts = 0
     while landed < kills:
         options = {"device": "cpu", **ALGORITHMS[(landed + 2) % len(ALGORITHMS)]}

@@ -39,7 +39,11 @@ QWEN_TOWER = {
     "out_hidden_size": 64,
     "patch_size": 4,
 }
-QWEN_TOKENS = {"image_token_id": IMAGE, "video_token_id": VIDEO, "vision_start_token_id": VISION_START}
+QWEN_TOKENS = {
+    "image_token_id": IMAGE,
+    "video_token_id": VIDEO,
+    "vision_start_token_id": VISION_START,
+}
 MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}}
 ALTERNATING = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
 
@@ -112,7 +116,13 @@ def config(family, **changes):
             **QWEN_TOKENS,
         },
         "qwen3_vl_moe": lambda: {
-            "text_config": {**text, **MROPE, **ROUTED, "num_experts": 4, "moe_intermediate_size": 96},
+            "text_config": {
+                **text,
+                **MROPE,
+                **ROUTED,
+                "num_experts": 4,
+                "moe_intermediate_size": 96,
+            },
             "vision_config": {**QWEN_TOWER, "deepstack_visual_indexes": [0]},
             **QWEN_TOKENS,
         },

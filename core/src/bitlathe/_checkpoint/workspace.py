@@ -119,7 +119,8 @@ class Workspace:
             if not self._overwrite:
                 raise OutputError(
                     f"{self._output} holds an unfinished run, and this has changed since: "
-                    f"{some(changes, 6)}. Repeat the earlier command, or pass --overwrite to start again."
+                    f"{some(changes, 6)}. Repeat the earlier command, or pass --overwrite to "
+                    "start again."
                 )
         self._clear()
         self._blocks.mkdir()

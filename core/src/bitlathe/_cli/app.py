@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import bitlathe
-from bitlathe._cli.flags import add_option_flags
+from bitlathe._cli.flags import with_option_flags
 from bitlathe._plugins.discovery import Catalog
 from bitlathe.errors import BitlatheError
 
@@ -171,8 +171,8 @@ def build_app() -> typer.Typer:
     )
     catalog = Catalog()
     for command in (quantize, plan):
-        add_option_flags(command, catalog)
-        app.command()(command)
+        epilog = "A switch is turned off by its --no- form, such as --no-signed-scales."
+        app.command(command.__name__, epilog=epilog)(with_option_flags(command, catalog))
     app.command("eval")(evaluate)
     for other in (generate, verify, plugins):
         app.command()(other)

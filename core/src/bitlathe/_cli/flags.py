@@ -12,63 +12,77 @@ from rich.markup import escape
 from bitlathe._plugins.discovery import Catalog
 from bitlathe._recipe.settings import Settings
 
+_NEGATED = "negated__"
 
-def add_option_flags(command: Callable[..., None], catalog: Catalog) -> None:
-    """Replace the command's `**options` by one flag per option. A flag not given is None."""
+
+def with_option_flags(command: Callable[..., None], catalog: Catalog) -> Callable[..., None]:
+    """`command` with one flag per option in place of its `**options`. A flag not given is None."""
     signature = inspect.signature(command)
     parameters = {n: p for n, p in signature.parameters.items() if p.kind != p.VAR_KEYWORD}
     for name, field in Settings.model_fields.items():
         extra: Any = field.json_schema_extra
-        parameters[name] = _flag(name, field, field.description, extra["panel"], extra["metavar"])
+        parameters |= _flags(name, field, field.description or "", extra["panel"], extra["metavar"])
 
-    owners = defaultdict(list)
+    owners: dict[str, dict[str, FieldInfo]] = defaultdict(dict)
     for plugin in (plugin for plugin in catalog.plugins if not plugin.fault):
         for name, field in plugin.manifest.options.model_fields.items():
-            owners[name].append((plugin.name, field))
-    for name, owned in owners.items():
-        panel = f"Options of {' and '.join(owner for owner, _ in owned)}"
-        field = owned[0][1]
-        defaults = {owner: _show(f.default) for owner, f in owned if f.default is not None}
-        shown = [f"{value} ({owner})" for owner, value in defaults.items()]
-        default = ", ".join(shown if len(set(defaults.values())) > 1 else set(defaults.values()))
-        text = f"{field.description or ''} Default: {default}." if default else field.description
-        parameters.setdefault(name, _flag(name, field, text, panel, None))
-    command.__signature__ = signature.replace(parameters=list(parameters.values()))  # type: ignore[attr-defined]
-    command.__annotations__ = {name: p.annotation for name, p in parameters.items()}
+            owners[name][plugin.name] = field
+    for name, fields in owners.items():
+        if name not in parameters:
+            field, panel = next(iter(fields.values())), f"Options of {' and '.join(fields)}"
+            text = (field.description or "") + _defaults(fields)
+            parameters |= _flags(name, field, text, panel, None)
+
+    def flagged(**given: Any) -> None:
+        for name in [name.removeprefix(_NEGATED) for name in given if name.startswith(_NEGATED)]:
+            if given.pop(_NEGATED + name):
+                if given[name]:
+                    raise typer.BadParameter(f"{_spelled(name)} is both turned on and turned off")
+                given[name] = False
+        command(**given)
+
+    flagged.__doc__ = command.__doc__
+    flagged.__annotations__ = {name: p.annotation for name, p in parameters.items()}
+    flagged.__signature__ = signature.replace(parameters=list(parameters.values()))  # type: ignore[attr-defined]
+    return flagged
 
 
-def _flag(
-    name: str, field: FieldInfo, text: str | None, panel: str, metavar: str | None
-) -> inspect.Parameter:
-    # Values pass as strings: the options model alone decides what is valid.
+def _flags(
+    name: str, field: FieldInfo, text: str, panel: str, metavar: str | None
+) -> dict[str, inspect.Parameter]:
+    # Choices and --no- forms stay out of the help's name columns, which a narrow terminal cuts.
     kinds = [field.annotation, *get_args(field.annotation)]
     choices = [str(c) for kind in kinds if get_origin(kind) is Literal for c in get_args(kind)]
-    spelled = name.replace("_", "-")
-    declaration = f"--{spelled}"
-    annotation: Any = list[str] if get_origin(field.annotation) is list else str
+    text = f"[{' | '.join(choices)}] {text}" if choices else text
+    shown = {"help": escape(text), "rich_help_panel": panel, "show_default": False}
     if bool in kinds:
-        annotation = bool
-        declaration += (
-            "" if field.default is False and not panel.startswith("Options") else f"/--no-{spelled}"
-        )
-    else:
-        metavar = metavar or ("NAME" if choices else "N" if int in kinds else "X")
-        # Choices in the metavar would squeeze the flags' names out of a narrow terminal.
-        text = f"[{' | '.join(choices)}] {text or ''}" if choices else text
-    option = typer.Option(
-        declaration,
-        help=escape(text or ""),
-        metavar=metavar,
-        rich_help_panel=panel,
-        show_default=False,
-    )
+        negated = _parameter(_NEGATED + name, bool, _spelled(f"no_{name}"), hidden=True)
+        return {name: _parameter(name, bool, _spelled(name), **shown), negated.name: negated}
+    # Values pass as strings: the options model alone decides what is valid.
+    kind = list[str] if get_origin(field.annotation) is list else str
+    metavar = metavar or ("NAME" if choices else "N" if int in kinds else "X")
+    return {name: _parameter(name, kind, _spelled(name), metavar=metavar, **shown)}
+
+
+def _parameter(name: str, kind: Any, flag: str, **settings: Any) -> inspect.Parameter:
+    annotation = Annotated[kind | None, typer.Option(flag, **settings)]
     return inspect.Parameter(
-        name,
-        inspect.Parameter.KEYWORD_ONLY,
-        default=None,
-        annotation=Annotated[annotation | None, option],
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )
 
 
-def _show(value: Any) -> str:
-    return {True: "on", False: "off"}[value] if isinstance(value, bool) else str(value)
+def _defaults(fields: dict[str, FieldInfo]) -> str:
+    shown = {
+        owner: ("off", "on")[field.default]
+        if isinstance(field.default, bool)
+        else str(field.default)
+        for owner, field in fields.items()
+        if field.default is not None and not field.is_required() and not field.default_factory
+    }
+    if len(set(shown.values())) > 1:
+        return f" Default: {', '.join(f'{value} ({owner})' for owner, value in shown.items())}."
+    return "".join(f" Default: {value}." for value in set(shown.values()))
+
+
+def _spelled(name: str) -> str:
+    return "--" + name.replace("_", "-")

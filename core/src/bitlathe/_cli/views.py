@@ -59,7 +59,7 @@ def show_plan(plan: Plan, out: Console) -> None:
         out.print(f"Options   {options}")
     if recipe.nsamples and recipe.seqlen and recipe.batch_size:
         out.print(
-            f"Data      {recipe.nsamples} x {recipe.seqlen} tokens in batches of {recipe.batch_size}"
+            f"Data      {recipe.nsamples} x {recipe.seqlen} tokens, {recipe.batch_size} a batch"
         )
     out.print(f"Size      {_sizes(plan)}")
     out.print(f"Memory    about {size_text(plan.peak_memory)} at the peak\n")

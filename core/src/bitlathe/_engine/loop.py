@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -55,7 +56,7 @@ def _quantize(
     contents = job.units[block.name]
     results = job.plugins.call("quantize_block", block=block) if block.layers else {}
     for layer in contents.packed:
-        result = (results or {}).get(layer.spec.name)
+        result: Any = (results or {}).get(layer.spec.name)
         shards.write_all(pack_layer(job, layer, result))
         block.use(layer.spec.name, result)
     _copy(job, contents, shards)

@@ -58,7 +58,7 @@ class Passes:
                     rows = call.inputs.numel() // call.inputs.shape[-1]
                     tokens.update(dict.fromkeys(call.layers, rows))
             elif wanted(calls):
-                thread.parent.switch(calls)  # type: ignore[union-attr]
+                thread.parent.switch(calls)
 
         current.calls, entries = (), dict(current.entries)
         with (

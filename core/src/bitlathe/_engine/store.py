@@ -42,7 +42,8 @@ class Store:
         """Take charge of `tensor` for as long as it lives. From now on, read it by `fetch`."""
         if tensor in self._places:
             return
-        size, place = tensor.nbytes, None
+        size = tensor.nbytes
+        place: Tensor | Path | None = None
         if self.working.take(size):
             weakref.finalize(tensor, self.working.give, size)
         elif self.working is not self._ram and self._ram.take(size):

@@ -32,7 +32,7 @@ class Call:
 
 def suspend(unit: str, *args: Any, **kwargs: Any) -> Any:
     """Stands in for a block's forward."""
-    return getcurrent().parent.switch(Call(unit, args, kwargs))  # type: ignore[union-attr]
+    return getcurrent().parent.switch(Call(unit, args, kwargs))
 
 
 class Stream:

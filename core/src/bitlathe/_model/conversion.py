@@ -63,4 +63,4 @@ class Conversion:
         for key in keys:
             converter.add_tensor(target, key, self._routes[key][1], read(key))
         built: Any = converter.convert(target, model=self._model, config=self._model.config)
-        return built[parameter][0] if isinstance(built[parameter], list) else built[parameter]  # type: ignore[no-any-return]
+        return built[parameter][0] if isinstance(built[parameter], list) else built[parameter]

@@ -52,7 +52,8 @@ def declare_schemes(plan: Plan, packed: Collection[LayerSpec]) -> None:
 def _apply_rules(plan: Plan) -> tuple[dict[LayerSpec, Rule], set[LayerSpec]]:
     """Each layer's first matching rule, and the protected layers that a rule singles out."""
     index = LayerIndex(plan.layout)
-    modules = {name for name, _ in plan.layout.model.named_modules()}
+    # Naming the embeddings, or a matrix that is only copied, is no mistake.
+    modules = {*dict(plan.layout.model.named_modules()), *plan.layout.unloaded}
     deciding: dict[LayerSpec, Rule] = {}
     targeted: set[LayerSpec] = set()
     idle = []

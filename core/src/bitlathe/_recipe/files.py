@@ -1,5 +1,6 @@
 """Find the recipe that `--recipe` points to, and have the right packer read it."""
 
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,10 @@ def read_recipe(source: Any, catalog: Catalog) -> tuple[Reading, Provenance | No
     else:
         path = _locate(str(source))
         document, where = read_document(path), str(path)
-    document = {str(key).strip().lower(): value for key, value in document.items()}
+    keys = [str(key).strip().lower() for key in document]
+    if repeated := [key for key, count in Counter(keys).items() if count > 1]:
+        raise RecipeError(f"{where} gives {repeated[0]} twice.")
+    document = dict(zip(keys, document.values(), strict=True))
     if VERSION_KEY in document:
         record = parse_record(document, where)
         return Reading(record.recipe), record.provenance

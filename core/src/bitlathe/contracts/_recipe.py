@@ -83,8 +83,9 @@ class Dialect(Options):
         idle: dict[str, bool] = {}
         for section in sections:
             refusals |= dict.fromkeys(section.refusals())
-            known = {*section.inert, *section.unsupported}
-            idle |= {key: key.lower() in known for key in section.model_extra or {}}
+            # An empty key of the unsupported kind asks for nothing, and is not worth a word.
+            extra = (k for k in section.model_extra or {} if k.lower() not in section.unsupported)
+            idle |= {key: key.lower() in section.inert for key in extra}
         if refusals:
             raise RecipeError(f"it asks for what bitlathe cannot do: {'; '.join(refusals)}.")
         titles = {True: "Keys with no effect here", False: "Unknown keys, which have no effect"}

@@ -11,6 +11,7 @@ from bitlathe.contracts import Block, LayerSpec, QuantizedWeight
 from bitlathe.hooks import hookimpl
 from bitlathe_autoround import AutoRoundOptions
 from bitlathe_autoround._tunable import Tunable
+from bitlathe_gptq.solver import Solution
 from bitlathe_lathe import LatheOptions
 from bitlathe_lathe.solver import solve_block
 
@@ -62,23 +63,15 @@ class AutoRound:
 
     def _start(self, block: Block) -> dict[str, Tunable]:
         dtype = getattr(torch, self.options.scale_dtype or "", block.limits.scale_dtype)
-        if self.options.warm_start:
-            # Plain rounding of the sweep's values gives its codes, so step 0 is lathe's result.
-            solved = solve_block(block, LatheOptions(), keep_values=True)
-            starts = {
-                name: (solution.values, solution.weight.grid) for name, solution in solved.items()
-            }
-        else:
-            starts = {
-                name: (layer.weight, block.observe(layer.weight, layer.scheme))
-                for name, layer in block.layers.items()
-            }
-        widest = 2.0 if self.options.warm_start else 1.0
-        return {
-            name: Tunable(values, grid, block.layers[name].scheme, dtype, block.limits, widest)
-            for name, (values, grid) in starts.items()
-            if values is not None
-        }
+        solved = solve_block(block, LatheOptions(), True) if self.options.warm_start else {}
+        layers = {}
+        for name, layer in block.layers.items():
+            if solution := solved.pop(name, None):
+                grid, positions = solution.weight.grid, _positions(solution)
+            else:
+                grid, positions = block.observe(layer.weight, layer.scheme), None
+            layers[name] = Tunable(layer.weight, grid, layer.scheme, block.limits, dtype, positions)
+        return layers
 
     def _add_gradients(
         self, block: Block, batch: int, tensors: dict[str, Tensor], mixed: bool
@@ -122,3 +115,12 @@ class AutoRound:
 def _shuffled_batches(block: Block) -> Iterator[int]:
     while True:
         yield from torch.randperm(block.batch_count, generator=block.generator).tolist()
+
+
+def _positions(solution: Solution) -> Tensor:
+    """The codes, each leaning a little towards the value that it was rounded from."""
+    weight = solution.weight
+    assert solution.values is not None
+    codes = weight.scheme.grouped(weight.codes.float()) - weight.grid.zeros[..., None]
+    steps = weight.scheme.grouped(solution.values) / weight.grid.scales[..., None]
+    return codes + X("LEAN", 0.5) * (steps - codes).clamp(-0.5, 0.5)

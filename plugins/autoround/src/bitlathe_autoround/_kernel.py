@@ -33,7 +33,7 @@ def step_compiled(layer: Any, gradient: Tensor, rate: float, clip_rate: float) -
     _step(
         *(tensor.numpy() for tensor in tensors),
         *(np.float32(size) for size in sizes),
-        scheme.symmetric,
+        layer.fixed_zeros,
         (floor, number.max, number.eps, number.smallest_normal),
     )
 
@@ -63,7 +63,7 @@ def _step(
     widest: np.float32,
     top: np.float32,
     lowest_zero: np.float32,
-    symmetric: bool,
+    fixed_zeros: bool,
     number: tuple[float, float, float, float],
 ) -> None:
     nothing = np.float32(0)
@@ -81,7 +81,7 @@ def _step(
             by_zero += passed - gradient
 
         low, high = base[group, 0], base[group, 1]
-        if symmetric:
+        if fixed_zeros:
             by_low = by_high = by_scale * low
         else:
             by_range = (by_scale + by_zero * low * clips[group, 0] / scale) / top
@@ -89,8 +89,8 @@ def _step(
         clips[group, 0] = min(max(clips[group, 0] - clip_rate * np.sign(by_low), nothing), widest)
         clips[group, 1] = min(max(clips[group, 1] - clip_rate * np.sign(by_high), nothing), widest)
         low, high = low * clips[group, 0], high * clips[group, 1]
-        scale = _round_scale(low if symmetric else (high - low) / top, number)
-        if not symmetric:
+        scale = _round_scale(low if fixed_zeros else (high - low) / top, number)
+        if not fixed_zeros:
             zero = min(max(np.rint(-low / scale), lowest_zero), top)
         scales[group, 0], zeros[group, 0] = scale, zero
 

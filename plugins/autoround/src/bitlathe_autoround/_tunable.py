@@ -10,6 +10,9 @@ V is an offset for each weight. Each group has clip factors a and b, which start
 With g = dloss/dQ, c = Q / s, and m = 1 where the clamp is idle, rounding passes gradients on:
 
     dV = s g m        ds = sum of g (c - m W / s)        dz = -s * sum of g (1 - m)
+
+A warm start's codes make up for each other's errors, so they must not move whenever s does.
+There W is 0, V holds the codes' positions, and z stays as it is. The formulas are the same.
 """
 
 from dataclasses import replace
@@ -27,17 +30,24 @@ class Tunable:
         weight: Tensor,
         start: Grid,
         scheme: Scheme,
-        scale_dtype: torch.dtype,
         limits: GridLimits,
-        widest: float,
+        scale_dtype: torch.dtype,
+        positions: Tensor | None = None,
     ) -> None:
-        self.scheme, self.widest = scheme, widest
-        self.limits = replace(limits, scale_dtype=scale_dtype)
+        """`positions`, in steps from the zero point, make it a warm start."""
+        self.scheme, self.limits = scheme, replace(limits, scale_dtype=scale_dtype)
         self.weight = weight.reshape(-1, scheme.group_width(weight.shape[1]))
-        self.offsets = torch.zeros_like(self.weight)
-        scales, zeros = start.scales.reshape(-1, 1), start.zeros.reshape(-1, 1).float()
-        ends = [-scales * zeros, scales * (scheme.max_code - zeros)]
-        self.base = torch.cat([scales, scales] if scheme.symmetric else ends, 1)
+        self.offsets, self.widest = torch.zeros_like(self.weight), 1.0
+        if positions is not None:
+            self.weight, self.offsets, self.widest = (
+                self.offsets,
+                positions.view_as(self.weight),
+                2.0,
+            )
+        self.fixed_zeros = scheme.symmetric or positions is not None
+        scales, self.zeros = start.scales.reshape(-1, 1), start.zeros.reshape(-1, 1).float()
+        ends = [-scales * self.zeros, scales * (scheme.max_code - self.zeros)]
+        self.base = torch.cat([scales, scales] if self.fixed_zeros else ends, 1)
         """Per group: (low, high), or s0 twice."""
         self.clips = torch.ones_like(self.base)
         self.scales, self.zeros = self._grid(self.limits)
@@ -57,7 +67,7 @@ class Tunable:
         passed = gradient * (free == codes)
         self.offsets -= rate * (passed * self.scales).sign_()
         by_scale = (gradient * codes - passed * steps).sum(1, keepdim=True)
-        if self.scheme.symmetric:
+        if self.fixed_zeros:
             by_clips = by_scale * self.base
         else:
             by_zero = (passed - gradient).sum(1, keepdim=True)  # dz / s
@@ -77,8 +87,8 @@ class Tunable:
 
     def _grid(self, limits: GridLimits) -> tuple[Tensor, Tensor]:
         low, high = (self.base * self.clips).split(1, 1)
-        if self.scheme.symmetric:
-            return limits.round_scales(low), torch.full_like(low, self.scheme.midpoint)
+        if self.fixed_zeros:
+            return limits.round_scales(low), self.zeros
         scales = limits.round_scales((high - low) / self.scheme.max_code)
         return scales, (-low / scales).round().clamp(limits.lowest_zero, self.scheme.max_code)
 

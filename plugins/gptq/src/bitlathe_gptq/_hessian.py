@@ -79,7 +79,7 @@ class Factor:
 def factorize(
     block: Block, hessians: Mapping[Group, Hessian], damp: float, reorder: bool
 ) -> Factor:
-    """Damp and factor the Hessians, which are used up. `reorder` visits the busiest column first."""
+    """Damp and factor the Hessians, which are used up. `reorder` puts busy columns first."""
     orders, lowers = [], []
     for group, statistics in hessians.items():
         hessian, tokens = statistics.totals.pop("hessian"), int(statistics.totals["tokens"])
@@ -120,7 +120,7 @@ def _damped_factor(block: Block, name: str, hessian: Tensor, asked: float) -> Te
         if not failed and bool((lower.diagonal().square() > 1e-5 * hessian.diagonal()).all()):
             if damp != asked:
                 block.note(f"the Hessian was singular, so damping was raised to {damp:g}", name)
-            return torch.as_tensor(lower)
+            return lower
         damp = max(10 * damp, 0.001)
     raise ModelError(f"The calibration inputs of {name} are too large to sum in float32.")
 

@@ -1,4 +1,4 @@
-"""The column loop inside one run of columns: compiled for CPUs, Triton for CUDA, torch elsewhere."""
+"""The loop over one run of columns: compiled for CPUs, Triton for CUDA, torch elsewhere."""
 
 import warnings
 from collections.abc import Callable
@@ -68,7 +68,7 @@ def _column_loop(
     tasks = (rows + _ROWS_PER_TASK - 1) // _ROWS_PER_TASK
     for task in numba.prange(items * tasks):
         item, first = np.int64(task) // tasks, np.int64(task) % tasks * _ROWS_PER_TASK
-        count = min(_ROWS_PER_TASK, rows - first)
+        count = min(_ROWS_PER_TASK, int(rows - first))
         # Loops of a fixed length over private arrays are what the compiler vectorises best.
         done = np.zeros((run, _ROWS_PER_TASK), np.float32)
         moved = np.empty(_ROWS_PER_TASK, np.float32)

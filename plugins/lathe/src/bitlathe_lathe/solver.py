@@ -23,7 +23,7 @@ def solve_block(
     block: Block, options: LatheOptions, keep_values: bool = False
 ) -> dict[str, solver.Solution]:
     """Solve every stage in turn, and leave the results in use in `block`."""
-    solutions = {}
+    solutions: dict[str, solver.Solution] = {}
     for stage in block.stages():
         for groups in solver.batches(stage):
             drifts = {group: _Drift(group) for group in groups}

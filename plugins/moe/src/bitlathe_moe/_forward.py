@@ -45,5 +45,5 @@ def run_experts(
 
 def _activate(experts: Any, outputs: list[Tensor]) -> Tensor:
     if not experts.has_gate:
-        return torch.as_tensor(experts.act_fn(outputs[0]))
-    return torch.as_tensor(experts._apply_gate(torch.cat(outputs, -1)))
+        return experts.act_fn(outputs[0])
+    return experts._apply_gate(torch.cat(outputs, -1))
