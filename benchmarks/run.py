@@ -33,8 +33,8 @@ ROWS = {
     "auto-round alg_ext 2": ("auto-round", 2, "alg_ext"),
     "lathe 4": ("bitlathe", 4, "--algo lathe"),
     "lathe 3": ("bitlathe", 3, "--algo lathe"),
-    "autoround warm 4": ("bitlathe", 4, f"{TUNED} --warm-start"),
-    "autoround warm 2": ("bitlathe", 2, f"{TUNED} --warm-start"),
+    "autoround warm 4": ("bitlathe", 4, f"{TUNED} --warm-start --iters 100"),
+    "autoround warm 2": ("bitlathe", 2, f"{TUNED} --warm-start --iters 100"),
 }
 
 

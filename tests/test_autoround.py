@@ -103,6 +103,25 @@ def test_each_option_has_an_effect(option, llama, run):
     assert (NORM in differing) == ("norm_bias_tuning" in option)
 
 
+@pytest.mark.parametrize("asym", [False, True])
+def test_a_warm_start_tunes_scales_and_keeps_the_codes(asym, saved, run):
+    options = {
+        "bits": 2,
+        "asym": asym,
+        "dataset": tiny.token_rows(32),
+        "nsamples": 32,
+        "batch_size": 8,
+    }
+    model = saved(num_hidden_layers=1)
+    start, tuned = (
+        run(model, algo="lathe", **options),
+        run(model, algo="autoround", warm_start=True, iters=30, **options),
+    )
+    for name, tensor in tensors(start.output).items():
+        assert torch.equal(tensor, tensors(tuned.output)[name]) != name.endswith("scales")
+    assert divergence(tuned) < divergence(start)
+
+
 def test_without_minmax_tuning_the_scales_are_the_observers(llama, run):
     tuned = tensors(run(llama, algo="autoround", iters=6, minmax_tuning=False).output)
     for name, tensor in tensors(run(llama).output).items():

@@ -60,9 +60,16 @@ def layer_inputs(model, names):
 def test_codes_equal_the_textbooks(actorder, scheme, block_size, sequential, llama, run):
     result = run(
         llama,
-        algo="gptq", observer="minmax", format="auto_gptq", actorder=actorder,
-        bits=scheme.bits, group_size=scheme.group_size, asym=not scheme.symmetric,
-        block_size=block_size, true_sequential=sequential, damp=0.02,
+        algo="gptq",
+        observer="minmax",
+        format="auto_gptq",
+        actorder=actorder,
+        bits=scheme.bits,
+        group_size=scheme.group_size,
+        asym=not scheme.symmetric,
+        block_size=block_size,
+        true_sequential=sequential,
+        damp=0.02,
     )
     source, ours = tiny.build(), bitlathe.load(result.output, device="cpu")
     # In stages, a layer sees all before it quantized; otherwise only the blocks before its own.

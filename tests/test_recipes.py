@@ -84,32 +84,31 @@ def test_flags_override_the_file(llama):
 
 def test_autoround_keys_reach_the_run(llama):
     given = {
-
-            "iters": 50,
-            "lr": 0.02,
-            "minmax_lr": 0.01,
-            "gradient_accumulate_steps": 2,
-            "amp": False
-        ,
-
-            "enable_quanted_input": False,
-            "enable_minmax_tuning": False,
-            "scale_dtype": "torch.float32"
-        ,
-        "enable_norm_bias_tuning": True, "low_gpu_mem_usage": True, "nsamples": 9, "seqlen": 77,
+        "iters": 50,
+        "lr": 0.02,
+        "minmax_lr": 0.01,
+        "gradient_accumulate_steps": 2,
+        "amp": False,
+        "enable_quanted_input": False,
+        "enable_minmax_tuning": False,
+        "scale_dtype": "torch.float32",
+        "enable_norm_bias_tuning": True,
+        "low_gpu_mem_usage": True,
+        "nsamples": 9,
+        "seqlen": 77,
     }
     recipe = bitlathe.plan(llama, recipe=AUTO_ROUND | given, group_size=32, iters=100).recipe
     assert (recipe.nsamples, recipe.seqlen, recipe.batch_size) == (9, 77, 8)
     assert recipe.offload_activations
     expected = {
-
-            "iters": 100,
-            "lr": 0.01,
-            "minmax_lr": 0.005,
-            "gradient_accumulate_steps": 2,
-            "amp": False
-        ,
-        "quantized_input": False, "minmax_tuning": False, "scale_dtype": "float32",
+        "iters": 100,
+        "lr": 0.01,
+        "minmax_lr": 0.005,
+        "gradient_accumulate_steps": 2,
+        "amp": False,
+        "quantized_input": False,
+        "minmax_tuning": False,
+        "scale_dtype": "float32",
     }
     assert recipe.options.items() >= (expected | {"norm_bias_tuning": True}).items()
     absent = bitlathe.plan(llama, recipe=AUTO_ROUND, group_size=32).recipe

@@ -92,7 +92,9 @@ def _override(stored: Recipe, settings: Settings) -> dict[str, Any]:
     if settings.effort:
         fields["nsamples"] = None
     # A flag such as --group-size holds for every layer, also where the file says otherwise.
-    cleared: dict[str, Any] = {name: None for name in ("bits", "group_size", "symmetric") if name in flags}
+    cleared: dict[str, Any] = {
+        name: None for name in ("bits", "group_size", "symmetric") if name in flags
+    }
     rules = [_own_rule(pattern, "--ignore", quantize=False) for pattern in settings.ignore]
     if settings.lm_head is False:
         rules.append(Rule(pattern="lm_head", match="name", quantize=False))

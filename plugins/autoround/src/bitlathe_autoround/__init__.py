@@ -1,7 +1,7 @@
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from bitlathe.manifest import AlgorithmManifest, Options
 
@@ -9,10 +9,10 @@ from bitlathe.manifest import AlgorithmManifest, Options
 class AutoRoundOptions(Options):
     iters: int = Field(200, ge=0, description="Tuning steps for each block.")
     lr: float | None = Field(
-        None, gt=0, le=1, description="The first step for rounding. Default: 1 / iters."
+        None, gt=0, le=1, description="The first step for rounding. Default: 1 / iters; 0 if warm."
     )
     minmax_lr: float | None = Field(
-        None, gt=0, le=1, description="The first step for clipping. Default: the same."
+        None, gt=0, le=1, description="The first step for clipping. Default: --lr; less if warm."
     )
     gradient_accumulate_steps: int = Field(1, ge=1, description="Batches for each step.")
     quantized_input: bool = Field(True, description="Tune on the quantized model's activations.")
@@ -24,7 +24,13 @@ class AutoRoundOptions(Options):
     scale_dtype: Literal["float16", "bfloat16", "float32"] | None = Field(
         None, description="The type that scales have while tuning. Default: the stored one."
     )
-    warm_start: bool = Field(False, description="Start from lathe's result, not plain rounding.")
+    warm_start: bool = Field(False, description="Start from lathe's codes, and tune their scales.")
+
+    @model_validator(mode="after")
+    def _tunes_something(self) -> Self:
+        if self.warm_start and not (self.minmax_tuning or self.lr or self.norm_bias_tuning):
+            raise ValueError("a warm start without minmax tuning tunes nothing, unless given --lr")
+        return self
 
     @classmethod
     def override(cls, stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -44,5 +50,5 @@ MANIFEST = AlgorithmManifest(
     options=AutoRoundOptions,
     calibration="reference",
     observer=lambda options: "mse" if options.warm_start else "minmax",
-    efforts={"quick": {"iters": 50}, "best": {"warm_start": True}},
+    efforts={"quick": {"iters": 50}, "best": {"warm_start": True, "iters": 100}},
 )

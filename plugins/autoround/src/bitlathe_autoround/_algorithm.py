@@ -1,6 +1,5 @@
 """AutoRound (Cheng et al., 2023): signed-gradient descent on the error of the block's output."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,11 +10,8 @@ from bitlathe.contracts import Block, LayerSpec, QuantizedWeight
 from bitlathe.hooks import hookimpl
 from bitlathe_autoround import AutoRoundOptions
 from bitlathe_autoround._tunable import Tunable
-from bitlathe_gptq.solver import Solution
 from bitlathe_lathe import LatheOptions
 from bitlathe_lathe.solver import solve_block
-
-X = lambda k, d: float(os.environ.get(k, d))
 
 
 @dataclass(eq=False)
@@ -48,7 +44,9 @@ class AutoRound:
                 layer.step(rate * decay, clip_rate * decay)
             for name, vector in vectors.items():
                 if vector.grad is not None:
-                    vector -= self._rates(4)[0] * decay * units[name] * vector.grad.sign()
+                    vector -= (
+                        (options.lr or 1 / options.iters) * decay * units[name] * vector.grad.sign()
+                    )
                     vector.grad = None
 
         for name, vector in vectors.items():
@@ -63,15 +61,17 @@ class AutoRound:
 
     def _start(self, block: Block) -> dict[str, Tunable]:
         dtype = getattr(torch, self.options.scale_dtype or "", block.limits.scale_dtype)
-        solved = solve_block(block, LatheOptions(), True) if self.options.warm_start else {}
-        layers = {}
-        for name, layer in block.layers.items():
-            if solution := solved.pop(name, None):
-                grid, positions = solution.weight.grid, _positions(solution)
-            else:
-                grid, positions = block.observe(layer.weight, layer.scheme), None
-            layers[name] = Tunable(layer.weight, grid, layer.scheme, block.limits, dtype, positions)
-        return layers
+        solved = solve_block(block, LatheOptions()) if self.options.warm_start else {}
+        return {
+            name: Tunable(
+                layer.weight,
+                solved.get(name) or block.observe(layer.weight, layer.scheme),
+                layer.scheme,
+                block.limits,
+                dtype,
+            )
+            for name, layer in block.layers.items()
+        }
 
     def _add_gradients(
         self, block: Block, batch: int, tensors: dict[str, Tensor], mixed: bool
@@ -82,22 +82,18 @@ class AutoRound:
         )
         if output.requires_grad:
             # The gradient of the squared error, up to a factor that taking signs removes.
-            error = output.detach() - target
-            if X("NORM", 0):
-                error /= target.square().mean(-1, keepdim=True).clamp(min=1e-12)
-            if X("CHAN", 0):
-                error /= (
-                    error.square().mean((0, 1), keepdim=True).pow(X("CHAN", 0)).clamp(min=1e-20)
-                )
-            if X("HUB", 0):
-                c = X("HUB", 0) * error.square().mean().sqrt()
-                error.clamp_(-c, c)
-            output.backward(error.to(output.dtype))
+            output.backward((output.detach() - target).to(output.dtype))
 
     def _rates(self, bits: int) -> tuple[float, float]:
+        """The first steps for rounding and for clipping."""
         options = self.options
-        rate = options.lr or (2 if bits <= 3 and options.iters >= 1000 else 1) / options.iters
-        return rate, (options.minmax_lr or rate) if options.minmax_tuning else 0.0
+        rate = clip_rate = (
+            options.lr or (2 if bits <= 3 and options.iters >= 1000 else 1) / options.iters
+        )
+        if options.warm_start:
+            # A changed code undoes the sweep's compensation; a finer grid has less to gain.
+            rate, clip_rate = options.lr or 0.0, 1.6 / 2**bits / options.iters
+        return rate, (options.minmax_lr or clip_rate) if options.minmax_tuning else 0.0
 
     def _mixed_precision(self, block: Block) -> bool:
         if block.device.type == "cpu":
@@ -115,12 +111,3 @@ class AutoRound:
 def _shuffled_batches(block: Block) -> Iterator[int]:
     while True:
         yield from torch.randperm(block.batch_count, generator=block.generator).tolist()
-
-
-def _positions(solution: Solution) -> Tensor:
-    """The codes, each leaning a little towards the value that it was rounded from."""
-    weight = solution.weight
-    assert solution.values is not None
-    codes = weight.scheme.grouped(weight.codes.float()) - weight.grid.zeros[..., None]
-    steps = weight.scheme.grouped(solution.values) / weight.grid.scales[..., None]
-    return codes + X("LEAN", 0.5) * (steps - codes).clamp(-0.5, 0.5)

@@ -12,7 +12,7 @@ With g = dloss/dQ, c = Q / s, and m = 1 where the clamp is idle, rounding passes
     dV = s g m        ds = sum of g (c - m W / s)        dz = -s * sum of g (1 - m)
 
 A warm start's codes make up for each other's errors, so they must not move whenever s does.
-There W is 0, V holds the codes' positions, and z stays as it is. The formulas are the same.
+There W is 0, V holds the codes less z, and z stays as it is. The formulas are the same.
 """
 
 from dataclasses import replace
@@ -28,23 +28,25 @@ class Tunable:
     def __init__(
         self,
         weight: Tensor,
-        start: Grid,
+        start: Grid | QuantizedWeight,
         scheme: Scheme,
         limits: GridLimits,
         scale_dtype: torch.dtype,
-        positions: Tensor | None = None,
     ) -> None:
-        """`positions`, in steps from the zero point, make it a warm start."""
+        """`start` is a grid to round on, or for a warm start a finished result."""
         self.scheme, self.limits = scheme, replace(limits, scale_dtype=scale_dtype)
         self.weight = weight.reshape(-1, scheme.group_width(weight.shape[1]))
-        self.offsets, self.widest = torch.zeros_like(self.weight), 1.0
-        if positions is not None:
-            self.weight, self.offsets, self.widest = (
+        self.offsets = torch.zeros_like(self.weight)
+        self.fixed_zeros, self.widest = scheme.symmetric, 1.0
+        if isinstance(start, QuantizedWeight):
+            steps = start.codes.reshape_as(self.weight).float() - start.grid.zeros.reshape(-1, 1)
+            self.weight, self.offsets, self.fixed_zeros, self.widest = (
                 self.offsets,
-                positions.view_as(self.weight),
+                steps,
+                True,
                 2.0,
             )
-        self.fixed_zeros = scheme.symmetric or positions is not None
+            start = start.grid
         scales, self.zeros = start.scales.reshape(-1, 1), start.zeros.reshape(-1, 1).float()
         ends = [-scales * self.zeros, scales * (scheme.max_code - self.zeros)]
         self.base = torch.cat([scales, scales] if self.fixed_zeros else ends, 1)

@@ -11,16 +11,15 @@ class Gptq:
 
     @hookimpl
     def bitlathe_quantize_block(self, block: Block) -> dict[str, QuantizedWeight]:
-        options, results = self.options, {}
+        options = self.options
+        results: dict[str, QuantizedWeight] = {}
         for stage in block.stages():
             for groups in solver.batches(stage):
                 hessians = {group: solver.Hessian(group) for group in groups}
                 stage.feed(hessians)
                 factor = solver.factorize(block, hessians, options.damp, options.actorder != "none")
                 targets, regroup = solver.stack_weights(groups), options.actorder == "dynamic"
-                solved = solver.solve(block, groups, targets, factor, regroup, options.block_size)
-                for name in list(solved):
-                    results[name] = solved.pop(name).weight
+                results |= solver.solve(block, groups, targets, factor, regroup, options.block_size)
                 del factor, targets
             if options.true_sequential:
                 for name, weight in results.items():

@@ -8,7 +8,6 @@ The loss is the sum of L_jj^2 |v_j - Q_j|^2, so L_jj^2 is a column's importance 
 """
 
 from collections import defaultdict
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -19,13 +18,6 @@ from bitlathe_gptq._hessian import Factor
 from bitlathe_gptq._sweep import Sweep, choose_kernel
 
 
-@dataclass(frozen=True)
-class Solution:
-    weight: QuantizedWeight
-    values: Tensor | None
-    """The v above, if asked for: rounding them plainly gives the codes."""
-
-
 def solve(
     block: Block,
     groups: list[Group],
@@ -33,33 +25,26 @@ def solve(
     factor: Factor,
     regroup: bool = False,
     block_size: int = 128,
-    keep_values: bool = False,
-) -> dict[str, Solution]:
+) -> dict[str, QuantizedWeight]:
     """Quantize `targets`, which are laid out as `stack_weights(groups)` is."""
     members = defaultdict(list)
     for position, layer in enumerate(groups[0]):
         members[layer.scheme].append(position)
     parts = targets.split([len(layer.weight) for layer in groups[0]], 1)
-    solutions = {}
+    results = {}
     for scheme, positions in members.items():
         rows = targets if len(members) == 1 else torch.cat([parts[p] for p in positions], 1)
         regrouped = regroup and scheme.group_size != -1
         grids, indices = _choose_grids(block, rows, factor, scheme, regrouped)
-        sweep = _sweep(block, rows, grids, indices, factor, scheme, block_size, keep_values)
-        codes = factor.restore(sweep.codes)
-        values = factor.restore(sweep.values) if keep_values else None
-        del sweep
+        codes = factor.restore(_sweep(block, rows, grids, indices, factor, scheme, block_size))
         for item, (group, grid) in enumerate(zip(groups, grids, strict=True)):
             stop = 0
             for layer in (group[position] for position in positions):
                 own = slice(stop, stop := stop + len(layer.weight))
                 own_grid = Grid(grid.scales[own], grid.zeros[own])
                 index = indices[item] if regrouped else None
-                weight = QuantizedWeight(codes[item, own], own_grid, scheme, index)
-                solutions[layer.name] = Solution(
-                    weight, None if values is None else values[item, own]
-                )
-    return solutions
+                results[layer.name] = QuantizedWeight(codes[item, own], own_grid, scheme, index)
+    return results
 
 
 def _choose_grids(
@@ -89,12 +74,10 @@ def _sweep(
     factor: Factor,
     scheme: Scheme,
     block_size: int,
-    keep_values: bool,
-) -> Sweep:
+) -> Tensor:
     errors = factor.arrange(targets)
     sweep = Sweep(
         errors=errors,
-        values=torch.empty_like(errors) if keep_values else errors.new_empty(0),
         codes=torch.empty_like(errors, dtype=torch.uint8),
         scales=torch.stack([grid.scales.T for grid in grids]).contiguous(),
         zeros=torch.stack([grid.zeros.T for grid in grids]).float().contiguous(),
@@ -110,6 +93,4 @@ def _sweep(
         # All earlier errors arrive in one product. The kernel adds those from within the run.
         values = torch.baddbmm(errors[:, start:stop], outside.mT, errors[:, stop:])
         kernel(sweep, values, inside.contiguous(), start)
-        if keep_values:
-            sweep.values[:, start:stop] = values
-    return sweep
+    return sweep.codes

@@ -23,7 +23,6 @@ class Sweep:
 
     errors: Tensor
     """Holds the target at first, and target - quantized for the columns that are done."""
-    values: Tensor
     codes: Tensor
     scales: Tensor
     zeros: Tensor
@@ -130,7 +129,6 @@ def random_problem(device: torch.device) -> tuple[Sweep, Tensor, Tensor]:
     targets = normal(2, 24, 70)
     sweep = Sweep(
         errors=targets,
-        values=targets.new_empty(0),
         codes=torch.zeros_like(targets, dtype=torch.uint8),
         scales=0.3 * normal(2, 3, 70).sign(),
         zeros=(8 + normal(2, 3, 70)).round(),

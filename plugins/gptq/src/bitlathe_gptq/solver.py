@@ -2,13 +2,12 @@
 
 from bitlathe_gptq._batches import Group, batches, estimate_memory, stack_weights
 from bitlathe_gptq._hessian import Factor, Hessian, factorize
-from bitlathe_gptq._solve import Solution, solve
+from bitlathe_gptq._solve import solve
 
 __all__ = [
     "Factor",
     "Group",
     "Hessian",
-    "Solution",
     "batches",
     "estimate_memory",
     "factorize",

@@ -5,7 +5,7 @@ from bitlathe.manifest import AlgorithmManifest, Options
 
 class LatheOptions(Options):
     repair: float = Field(0.5, ge=0, le=1, description="The share of inherited error to repair.")
-    damp: float = Field(0.1, ge=0, le=100, description="As a share of the Hessian's mean diagonal.")
+    damp: float = Field(0.2, ge=0, le=100, description="As a share of the Hessian's mean diagonal.")
 
 
 MANIFEST = AlgorithmManifest(

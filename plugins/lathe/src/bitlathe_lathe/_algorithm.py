@@ -13,7 +13,7 @@ class Lathe:
 
     @hookimpl
     def bitlathe_quantize_block(self, block: Block) -> dict[str, QuantizedWeight]:
-        return {name: solved.weight for name, solved in solve_block(block, self.options).items()}
+        return solve_block(block, self.options)
 
     @hookimpl
     def bitlathe_estimate_memory(self, layers: list[LayerSpec]) -> int:

@@ -12,18 +12,16 @@ and quantizing W* by plain GPTQ minimises the remaining error. See docs/algorith
 import torch
 from torch import Tensor
 
-from bitlathe.contracts import Block, Sample, product
+from bitlathe.contracts import Block, QuantizedWeight, Sample, product
 from bitlathe_gptq import solver
 from bitlathe_lathe import LatheOptions
 
 __all__ = ["solve_block"]
 
 
-def solve_block(
-    block: Block, options: LatheOptions, keep_values: bool = False
-) -> dict[str, solver.Solution]:
+def solve_block(block: Block, options: LatheOptions) -> dict[str, QuantizedWeight]:
     """Solve every stage in turn, and leave the results in use in `block`."""
-    solutions: dict[str, solver.Solution] = {}
+    results: dict[str, QuantizedWeight] = {}
     for stage in block.stages():
         for groups in solver.batches(stage):
             drifts = {group: _Drift(group) for group in groups}
@@ -31,11 +29,11 @@ def solve_block(
             factor = solver.factorize(block, drifts, options.damp, reorder=True)
             targets = factor.divide(torch.stack([drift.take() for drift in drifts.values()]))
             targets.mul_(options.repair).add_(solver.stack_weights(groups))
-            solutions |= solver.solve(block, groups, targets, factor, keep_values=keep_values)
+            results |= solver.solve(block, groups, targets, factor)
             del factor, targets
-        for name, solution in solutions.items():
-            block.use(name, solution.weight)
-    return solutions
+        for name, weight in results.items():
+            block.use(name, weight)
+    return results
 
 
 class _Drift(solver.Hessian):
