@@ -11,7 +11,7 @@ demo: .venv/ready
 	$(BIN)/bitlathe generate $(DEMO_OUTPUT) "A lathe is a machine that" --max-new-tokens 40
 
 test: env
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
 test-long: env
 	$(BIN)/pytest -m long

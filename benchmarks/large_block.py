@@ -16,11 +16,8 @@ work = parser.parse_args().work.resolve()
 
 model = write_model(work / "large-block", blocks=1, hidden=4096, inner=14336)
 tokens = write_tokens(work / "large-block.jsonl", 32, 512)
-for tool, extra in [
-    ("bitlathe", "--algo gptq"),
-    ("llm-compressor", ""),
-    ("bitlathe", "--algo lathe"),
-]:
+# Random weights have no quality to report.
+for tool, extra in [("bitlathe", "--algo gptq --report-samples 0"), ("llm-compressor", "")]:
     shutil.rmtree(out := work / "large-block-out", ignore_errors=True)
     cost = measure(
         command(work, tool, model, tokens, out, (4, 128), extra), work / "large-block.log"

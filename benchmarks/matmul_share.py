@@ -32,6 +32,5 @@ drifts = 4 * hidden**2 + 2 * hidden * inner
 for name, work in {"gptq": forward + hessians, "lathe": 2 * forward + hessians + drifts}.items():
     seconds = json.loads((Path(sys.argv[1]) / f"rows/{name}-4/cost.json").read_text())["seconds"]
     rate = 2 * work * 32 * 512 * config.num_hidden_layers / seconds / 1e9
-    print(
-        f"{name}: {rate:.0f} GFLOP/s over the whole process, {rate / max(peaks.values()):.0%} of the peak"
-    )
+    share = rate / max(peaks.values())
+    print(f"{name}: {rate:.0f} GFLOP/s over the whole process, {share:.0%} of the peak")

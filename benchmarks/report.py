@@ -5,12 +5,8 @@ import sys
 from pathlib import Path
 
 import matplotlib.pyplot as plt
-import torch
-from transformers import AutoModelForCausalLM
+from scoring import TEXTS, Scorer
 
-import bitlathe
-
-TEXTS = {"wikitext": "WikiText-2", "technical": "Technical text"}
 # (ours, the peers whose best figure counts, the targets for time and KL as ratios)
 TARGETS = [
     ("lathe 4", ["auto-round 4"], 0.2, 0.85),
@@ -23,33 +19,14 @@ TARGETS = [
 ]
 
 
-@torch.no_grad()
-def log_probabilities(model, windows):
-    return [model(torch.tensor([ids])).logits[0].log_softmax(-1) for ids in windows]
-
-
-def score(model_name, work):
-    """Mean KL from the source per token, with each checkpoint's weights dequantized to float32."""
-    windows = {
-        text: [
-            json.loads(line)["input_ids"]
-            for line in (work / f"{text}.jsonl").read_text().splitlines()
-        ]
-        for text in TEXTS
-    }
-    expected, rows = {}, {}
+def score(model, work):
+    scorer, rows = None, {}
     for path in sorted(work.glob("rows/*/cost.json")):
         row = json.loads(path.read_text())
         if "wikitext" not in row:
-            if not expected:
-                source = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
-                expected = {text: log_probabilities(source, windows[text]) for text in TEXTS}
+            scorer = scorer or Scorer(model, work)
             (config,) = path.parent.glob("out/**/config.json")
-            model = bitlathe.load(config.parent, device="cpu")
-            for text in TEXTS:
-                pairs = zip(expected[text], log_probabilities(model, windows[text]), strict=True)
-                row[text] = float(torch.cat([(p.exp() * (p - q)).sum(-1) for p, q in pairs]).mean())
-            path.write_text(json.dumps(row))
+            path.write_text(json.dumps(row := row | scorer.score(config.parent)))
         rows[row["name"]] = row
     return rows
 

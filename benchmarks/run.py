@@ -14,7 +14,8 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
-from harness import HERE, command, measure, technical_text, write_windows
+from harness import HERE, command, measure
+from scoring import write_texts
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 GROUP_SIZE = 64
@@ -45,12 +46,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=ROWS, default=list(ROWS), metavar="ROW")
     args = parser.parse_args()
     work = args.work.resolve()
-    work.mkdir(parents=True, exist_ok=True)
-
-    valid, test = ((args.wikitext / f"wikitext2-{s}.txt").read_text() for s in ("valid", "test"))
-    tokens = write_windows(work / "calibration.jsonl", MODEL, valid, 32)
-    write_windows(work / "wikitext.jsonl", MODEL, test, 8)
-    write_windows(work / "technical.jsonl", MODEL, technical_text(), 8)
+    tokens = write_texts(MODEL, args.wikitext, work)
 
     for name in args.only:
         tool, bits, extra = ROWS[name]

@@ -44,7 +44,7 @@ for name in args.only:
         f"--nsamples={count}",
         f"--seqlen={length}",
     ]
-    words.append("--device=cpu")
+    words += ["--device=cpu", "--report-samples=0"]
     plan = json.loads(subprocess.check_output([*bitlathe, "plan", "--json", *words]))
     shutil.rmtree(out := work / "scaling-out", ignore_errors=True)
     cost = measure([*bitlathe, "quantize", "-o", str(out), *words], work / f"scaling-{name}.log")

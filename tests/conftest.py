@@ -1,7 +1,9 @@
 import itertools
 import shutil
+from functools import partial
 
 import pytest
+import strangers
 import tiny
 import torch
 import transformers
@@ -56,10 +58,19 @@ def run(tmp_path):
             options.setdefault("algo", "rtn")
         if options.get("algo") not in ("rtn", None):
             options = {"dataset": tiny.token_rows(), "nsamples": 8, "seqlen": 48, **options}
+        if "report" not in options.get("disable", ()):
+            options.setdefault("report_samples", 0)
         output = output or tmp_path / f"out-{next(numbers)}"
         return bitlathe.quantize(model, output, **{"quiet": True, "device": "cpu", **options})
 
     return quantize
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """install(kind, name, code) adds a stranger's plugin, found through a real entry point."""
+    yield partial(strangers.install, tmp_path / "site", monkeypatch)
+    strangers.forget()
 
 
 @pytest.fixture(scope="session")

@@ -19,8 +19,9 @@ def packed_layers(folder):
 
 
 def files(folder):
+    """Each file's bytes. Reports hold times, so only their presence is compared."""
     paths = (path for path in folder.rglob("*") if path.is_file())
-    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+    return {str(p.relative_to(folder)): p.stem == "report" or p.read_bytes() for p in paths}
 
 
 def edit_tensors(folder, change):

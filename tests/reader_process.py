@@ -9,6 +9,9 @@ import os
 import sys
 import traceback
 
+# auto-round reads its AWQ packing only with GPTQModel's kernels, so one reader needs both.
+sys.path += filter(None, [os.environ["EXTRA_SITE"]])
+
 import torch
 import transformers as tf
 

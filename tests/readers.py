@@ -1,6 +1,8 @@
 """Other projects' readers, each in a process of its own."""
 
 import json
+import os
+import site
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +18,8 @@ ROOT = Path(__file__).resolve().parents[1]
 READERS = {
     "auto_round": (Path(sys.executable), "auto_round.inference.convert_model"),
     "compressed_tensors": (Path(sys.executable), "compressed_tensors"),
-    "auto_gptq": (ROOT / ".venv-gptqmodel/bin/python", "gptqmodel"),
+    "gptqmodel": (ROOT / ".venv-gptqmodel/bin/python", "gptqmodel"),
+    "both": (ROOT / ".venv-gptqmodel/bin/python", "gptqmodel"),
 }
 
 
@@ -37,6 +40,10 @@ class Readers:
             with (self._folder / f"{reader}.log").open("w") as log:
                 self._processes[reader] = subprocess.Popen(
                     [python, ROOT / "tests/reader_process.py", module],
+                    env={
+                        **os.environ,
+                        "EXTRA_SITE": site.getsitepackages()[0] * (reader == "both"),
+                    },
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=log,
@@ -57,7 +64,9 @@ class Readers:
         ids = tiny.token_rows(2, 24, seed=9) if ids is None else ids
         usage = next(r.usage for r in result.plan.runtimes if r.name == "transformers")
         borrowed = "AutoRoundConfig" in usage
-        reader = "auto_round" if borrowed else result.plan.recipe.format
+        reader = "auto_round" if "auto-round" in usage.rpartition("#")[2] else result.format
+        if "gptqmodel" in usage.rpartition("#")[2]:
+            reader = "both" if reader == "auto_round" else "gptqmodel"
         reply = self.load(reader, result.output, ids, as_auto_round=borrowed)
         if problem := reply.get("error") or reply["missing_keys"]:
             return str(problem)[-1500:]
@@ -67,7 +76,8 @@ class Readers:
         error = errors.quantile(0.75)
         limit = (
             0.03
-            if reader == "auto_gptq" or result.plan.layout.model.config.dtype == torch.bfloat16
+            if reader in ("gptqmodel", "both")
+            or result.plan.layout.model.config.dtype == torch.bfloat16
             else 0.01
         )
         return None if error < limit else f"the logits are off by {error:.4f}"

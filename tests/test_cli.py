@@ -1,17 +1,22 @@
 import json
+import os
 import subprocess
 import sys
 
 import pytest
+import tiny
+import torch
 from outputs import edit_tensors
 from typer.testing import CliRunner
 
+import bitlathe
 from bitlathe._cli.app import build_app
+from bitlathe._cli.habits import respelled
 from bitlathe.errors import ModelError
 
 
 def cli(*words):
-    return CliRunner().invoke(build_app(), [str(word) for word in words])
+    return CliRunner().invoke(build_app(), respelled([str(word) for word in words]))
 
 
 @pytest.mark.parametrize("words", [["--help"], ["quantize", "--help"], ["plugins"]], ids=str)
@@ -89,3 +94,71 @@ def test_ctrl_c_says_how_to_resume(llama, tmp_path, monkeypatch):
     monkeypatch.setattr("bitlathe._engine.run.quantize_blocks", interrupted)
     done = cli("quantize", llama, "-o", tmp_path / "out", "--algo", "rtn")
     assert done.exit_code == 130 and "same command" in done.stderr
+
+
+def test_an_auto_round_command_line(llama, tmp_path):
+    words = f"--model {llama} --output_dir={tmp_path}/a_b --scheme W3A16G32 --iters 2 --nsamples 2"
+    more = "--ignore_layers layers.0.mlp,o_proj --batch_size 2 --seqlen 32 --device_map cpu --json"
+    done = cli("quantize", *words.split(), *more.split())
+    result = json.loads(done.stdout)
+    recipe = result["plan"]["recipe"]
+    assert result["output"] == f"{tmp_path}/a_b"
+    assert (recipe["algorithm"], recipe["bits"], recipe["group_size"]) == ("autoround", 3, 32)
+    assert len(result["weight_errors"]) == 14 - 3 - 2
+    assert "W4A16" in cli("plan", llama, "--scheme", "W4A4").stderr
+
+
+def test_convert_then_compare_as_json(llama, run, tmp_path):
+    fine, coarse, other = run(llama, bits=8).output, run(llama, bits=2).output, tmp_path / "other"
+    converted = json.loads(
+        cli("convert", fine, "-o", other, "--format", "auto_gptq", "--json").stdout
+    )
+    assert converted["format"] == json.loads(cli("verify", other, "--json").stdout)["format"]
+    words = ["eval", fine, other, coarse, "--nsamples", 2, "--seqlen", 32]
+    first, second, third = (
+        row["kl_divergence"] for row in json.loads(cli(*words, "--json").stdout)
+    )
+    assert first == second < third / 10
+    assert f"{third:.4f}" in cli(*words).stdout
+    assert {"kind": "packer", "name": "gguf"}.items() <= next(
+        row for row in json.loads(cli("plugins", "--json").stdout) if row["name"] == "gguf"
+    ).items()
+
+
+def test_shell_completion():
+    asked = {
+        "_BITLATHE_COMPLETE": "complete_bash",
+        "COMP_WORDS": "bitlathe plan --act",
+        "COMP_CWORD": "2",
+    }
+    command = [sys.executable, "-m", "bitlathe"]
+    assert subprocess.check_output(command, env=os.environ | asked, text=True).split() == [
+        "--actorder"
+    ]
+
+
+def test_a_local_harness_task(llama, run, tmp_path):
+    rows = [{"question": f"{n} + 1 =", "choices": [str(n + 1), "x"], "label": 0} for n in range(4)]
+    (data := tmp_path / "sums.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    task = {
+        "task": "sums",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(data)}, "cache_dir": str(tmp_path / "cache")},
+        "test_split": "test",
+        "output_type": "multiple_choice",
+        "doc_to_text": "question",
+        "doc_to_choice": "choices",
+        "doc_to_target": "label",
+        "metric_list": [{"metric": "acc", "aggregation": "mean", "higher_is_better": True}],
+    }
+    (path := tmp_path / "sums.yaml").write_text(json.dumps(task))
+    output = run(llama).output
+    done = cli("eval", output, "--tasks", path, "--json")
+    assert done.exit_code == 0, done.stderr
+
+    model, tokenizer, right = bitlathe.load(output, device="cpu"), tiny.tokenizer(), 0
+    for row in rows:
+        logits = model(torch.tensor([tokenizer(row["question"] + " ").input_ids])).logits[0, -1]
+        right += int(logits[tokenizer.convert_tokens_to_ids(row["choices"])].argmax()) == 0
+    assert json.loads(done.stdout)[0]["tasks"]["sums"]["acc"] == right / 4
+    assert "no effect with --tasks" in cli("eval", output, "--tasks", path, "--seqlen", 8).stderr

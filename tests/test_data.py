@@ -13,12 +13,12 @@ from outputs import Recorder
 from tiny import BOS, EOS
 
 import bitlathe
-from bitlathe._checkpoint.reader import Checkpoint
 from bitlathe._data import files as data_files
 from bitlathe._data.batches import Encoder
 from bitlathe._data.sources import DataSource
-from bitlathe._evaluate import read_record, unseen_sequences
+from bitlathe._evaluate import unseen_sequences
 from bitlathe._plan.job import prepare_job
+from bitlathe._recipe.record import read_record
 from bitlathe.errors import DataError
 
 TEXTS = ["one, two; three", 'a "café"\nin two lines', "x" * 70]
@@ -211,8 +211,8 @@ def test_the_built_in_corpus_keeps_its_held_out_rows_apart():
 def test_evaluation_skips_what_calibration_saw(llama, run, encoder):
     rows = tiny.token_rows(10)
     output = run(llama, algo="gptq", dataset=rows).output
-    record = read_record(Checkpoint(output, False, runnable=False))
-    chosen = unseen_sequences(encoder, DataSource(rows), record, 16, 48)
+    record = read_record(output)
+    chosen = unseen_sequences(encoder, DataSource(rows), [record], 16, 48)
     assert [batch["input_ids"][0].tolist() for batch in chosen] == rows[8:].tolist()
     with pytest.raises(DataError, match="Calibration used all"):
         bitlathe.evaluate(output, dataset=rows[:8], seqlen=48)

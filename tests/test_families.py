@@ -1,5 +1,7 @@
 """Every supported family runs block by block exactly, and reloads through a real reader."""
 
+from collections import defaultdict
+
 import pytest
 import tiny
 import torch
@@ -21,7 +23,7 @@ def test_block_by_block_equals_the_models_own_forward(family, saved, tmp_path):
     batches += [tiny.image_batch(family)] if family in MULTIMODAL else []
     model = prepare_job(saved(family), {"algo": "gptq"}, runnable=True).model
     whole = tiny.build(family)
-    ours = list(block_by_block(model, batches, torch.device("cpu"), tmp_path))
+    ours = list(block_by_block(model, batches, torch.device("cpu"), tmp_path, defaultdict(list)))
     for logits, batch in zip(ours, batches, strict=True):
         torch.testing.assert_close(
             logits, whole(**batch, use_cache=False).logits, atol=1e-4, rtol=1e-4

@@ -95,3 +95,36 @@ def test_the_smallest_install(llama, tmp_path):
     words = ["quantize", llama, "-o", "out", "--format", "auto_gptq", "--algo"]
     assert "pip install ./plugins/gptq" in environment.bitlathe(*words, "gptq").stderr
     assert "Wrote and verified" in environment.bitlathe(*words, "rtn").stdout
+
+
+def test_generated_plugins_and_the_examples(saved, tmp_path):
+    environment, kinds = (
+        Environment(tmp_path / "env"),
+        ["algorithm", "observer", "packer", "adapter"],
+    )
+    environment.install(ROOT)
+    for kind in kinds:
+        assert (
+            environment.bitlathe("plugins", "new", kind, f"my-{kind}", "-o", kind).returncode == 0
+        )
+    assert (
+        "not empty" in environment.bitlathe("plugins", "new", "packer", "b", "-o", "packer").stderr
+    )
+    environment.install(
+        *(f"./{kind}" for kind in kinds), ROOT / "examples/descent", ROOT / "examples/tiled"
+    )
+    tests = [environment.python, "-m", "pytest", "-q", "--import-mode=importlib", *kinds]
+    done = subprocess.run(tests, cwd=environment.folder, capture_output=True, text=True)
+    assert "18 passed" in done.stdout, done.stdout
+
+    for name in ("descent", "tiled"):
+        done = environment.bitlathe("plugins", "check", name)
+        assert done.returncode == 0 and "passed" in done.stdout, done.stdout
+    odd = saved(intermediate_size=8192 + 64, head_dim=24)
+    done = environment.bitlathe(
+        "plan", odd, "--format", "tiled", "--algo", "descent", "--passes", "1"
+    )
+    assert "multiples of 16 x 64" in done.stdout and "has over 8192 inputs" in done.stdout
+    assert done.returncode == 1
+    sources = (ROOT / "examples/descent").rglob("*.py")
+    assert sum(len(path.read_text().splitlines()) for path in sources) < 100

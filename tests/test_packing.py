@@ -9,13 +9,17 @@ from outputs import tensors
 from bitlathe._plugins.discovery import Catalog
 from bitlathe._plugins.selection import Plugins
 from bitlathe.contracts import Grid, GridLimits, QuantizedWeight, Scheme, pack_bits, unpack_bits
+from bitlathe_auto_awq import tensors as awq
 
 CONFIGS = [
     ("auto_gptq", {"checkpoint_format": "gptq"}),
     ("auto_gptq", {"checkpoint_format": "gptq_v2"}),
     ("auto_round", {"packing_format": "auto_round"}),
     ("auto_round", {"packing_format": "auto_round:auto_gptq"}),
+    ("auto_round", {"packing_format": "auto_round:auto_awq"}),
+    ("auto_awq", {}),
     ("compressed_tensors", {}),
+    ("gguf", {}),
 ]
 
 
@@ -32,14 +36,17 @@ def test_the_bit_stream_is_least_significant_first(bits, data):
 @pytest.mark.parametrize(("name", "config"), CONFIGS)
 def test_unpack_inverts_pack_for_all_that_a_packer_declares(name, config):
     packer = Catalog().get("packer", name)
-    plugins, able = Plugins([packer]), packer.manifest.capabilities
+    plugins, able = Plugins([packer]), packer.capabilities(config)
     limits = GridLimits(lowest_zero=able.lowest_zero)
     only_symmetric = config.get("packing_format") == "auto_round:auto_gptq"  # or it is refused
-    symmetry = st.just(True) if only_symmetric else st.booleans()
+    symmetry = st.just(True) if only_symmetric or not able.asymmetric else st.booleans()
 
     @given(
         scheme=st.builds(
-            Scheme, st.sampled_from(able.bits), st.sampled_from([-1, 8, 32]), symmetry
+            Scheme,
+            st.sampled_from(able.bits),
+            st.sampled_from(able.group_sizes or [-1, 8, 32]),
+            symmetry,
         ),
         rows=st.integers(1, 5).map(lambda n: n * able.shape_multiples[0]),
         columns=st.sampled_from([32, 64, 96]),
@@ -82,3 +89,9 @@ def test_symmetric_gptq_zero_words(bits, words, llama, run):
     stored = tensors(run(llama, format="auto_gptq", bits=bits).output)
     row = stored["model.layers.0.mlp.up_proj.qzeros"][0].tolist()
     assert [word & 0xFFFFFFFF for word in row] == words * (len(row) // len(words))
+
+
+def test_the_awq_nibble_order():
+    codes = torch.arange(8, dtype=torch.uint8)[:, None]
+    weight = QuantizedWeight(codes, Grid(torch.ones(8, 1), codes), Scheme(4, -1, False))
+    assert awq.pack(weight)["qweight"].item() == 0x75316420

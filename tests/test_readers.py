@@ -70,3 +70,21 @@ def test_the_reader_check_can_fail(llama, run, readers):
     result = run(llama)
     edit_tensors(result.output, lambda stored: stored.pop("model.layers.1.mlp.up_proj.scales"))
     assert "up_proj" in readers.fault(result)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"asym": True, "group_size": 32}, {"group_size": -1, "ignore": ["layers.1.mlp"]}],
+    ids=str,
+)
+@pytest.mark.parametrize("family", ["qwen2", "llava"])
+def test_awq(family, options, saved, run, readers):
+    assert readers.fault(run(saved(family), format="auto_awq", **options)) is None
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe"])
+def test_auto_round_packs_asymmetric_4_bits_as_awq(family, saved, run, readers):
+    result = run(saved(family), asym=True)
+    assert "auto_round:auto_awq" in (result.output / "config.json").read_text()
+    assert not any(runtime.refusal for runtime in result.plan.runtimes)
+    assert readers.fault(result) is None

@@ -128,6 +128,15 @@ def test_stale_state_is_refused_saying_what_changed(change, words, own_llama, ru
     assert files(output) == files(run(own_llama, algo="gptq", **change).output)
 
 
+def test_an_upgrade_costs_no_finished_block(llama, run, tmp_path):
+    interrupt(run, llama, tmp_path / "out")
+    state, heard = tmp_path / "out/.bitlathe-work/state.json", Recorder()
+    edit_json(state, lambda stored: stored["provenance"]["versions"].update(torch="2.8"))
+    run(llama, tmp_path / "out", listeners=[heard])
+    assert heard.resumed == [True, False]
+    assert any("differ in versions" in notice for notice in heard.notices)
+
+
 def test_state_of_another_version_is_refused(llama, run, tmp_path):
     interrupt(run, llama, tmp_path / "out")
     edit_json(tmp_path / "out/.bitlathe-work/state.json", lambda state: state.update(version=2))
@@ -196,7 +205,11 @@ def test_kill_9_at_random_moments(kills, saved, run, tmp_path):
     )
     landed = attempts = 0
     while landed < kills:
-        options = {"device": "cpu", **ALGORITHMS[(landed + 2) % len(ALGORITHMS)]}
+        options = {
+            "device": "cpu",
+            "report_samples": 0,
+            **ALGORITHMS[(landed + 2) % len(ALGORITHMS)],
+        }
         if options["algo"] != "rtn":
             options |= {"dataset": str(data), "nsamples": 8, "seqlen": 48}
         started = time.monotonic()

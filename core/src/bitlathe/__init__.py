@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from bitlathe.errors import BitlatheError
 
 if TYPE_CHECKING:
-    from bitlathe._api import evaluate, load, plan, quantize, verify
+    from bitlathe._api import compare, convert, evaluate, load, plan, quantize, verify
 
-__all__ = ["BitlatheError", "evaluate", "load", "plan", "quantize", "verify"]
+__all__ = ["BitlatheError", "compare", "convert", "evaluate", "load", "plan", "quantize", "verify"]
 
 
 def __getattr__(name: str) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from bitlathe import _evaluate
+from bitlathe import _convert, _evaluate
 from bitlathe._checkpoint.load import materialize
 from bitlathe._checkpoint.verify import open_sound, verify_checkpoint
 from bitlathe._cli.progress import Progress
@@ -16,6 +16,7 @@ from bitlathe._data.sources import DataSource
 from bitlathe._engine.device import choose_device
 from bitlathe._engine.run import run_job
 from bitlathe._plan.job import prepare_job
+from bitlathe._recipe.record import read_record
 from bitlathe.contracts import Plan, Quality, Result, Verification
 from bitlathe.errors import RecipeError
 
@@ -47,8 +48,34 @@ def plan(model: Location, **options: Any) -> Plan:
     return prepare_job(model, options, runnable=False).plan
 
 
-def evaluate(
+def convert(
     checkpoint: Location,
+    output: Location,
+    *,
+    format: str,
+    lossy: bool = False,
+    overwrite: bool = False,
+    quiet: bool = False,
+    listeners: Sequence[object] = (),
+    **options: Any,
+) -> Result:
+    """Write a checkpoint's codes in another format. Only with `lossy` may any weight change.
+
+    `options` are `force`, `trust_remote_code`, `disable`, and those of the packer and listeners.
+    """
+    keywords = {"format": format, "lossy": lossy, **options}
+    with Progress(quiet) as progress:
+        folder = Path(output).expanduser()
+        return _convert.convert(checkpoint, folder, overwrite, keywords, [*listeners, progress])
+
+
+def evaluate(checkpoint: Location, **options: Any) -> Quality:
+    """`compare` for one checkpoint."""
+    return compare([checkpoint], **options)[0]
+
+
+def compare(
+    checkpoints: Sequence[Location],
     *,
     source: Location | None = None,
     dataset: Any = None,
@@ -60,25 +87,28 @@ def evaluate(
     device: str | None = None,
     trust_remote_code: bool = False,
     disable: Sequence[str] = (),
-) -> Quality:
-    """Compare a checkpoint with its source model, on text that calibration did not see.
+) -> list[Quality]:
+    """Score checkpoints against their source model, on the same text, which none has seen.
 
     `seqlen` defaults to 512, or to the model's limit if that is lower.
     """
+    if not checkpoints or isinstance(checkpoints, str):
+        raise RecipeError("compare takes a list of checkpoints.")
     chosen = choose_device(device)
-    opened = open_sound(checkpoint, trust_remote_code, disable)
-    longest = getattr(opened.model.text_config, "max_position_embeddings", None) or 2**31
+    opened = [open_sound(checkpoint, trust_remote_code, disable) for checkpoint in checkpoints]
+    first = opened[0]
+    longest = getattr(first.model.text_config, "max_position_embeddings", None) or 2**31
     seqlen = min(512, longest) if seqlen is None else seqlen
     if nsamples < 1 or not 2 <= seqlen <= longest:
         raise RecipeError(f"--nsamples must be positive, and --seqlen from 2 to {longest}.")
-    record = _evaluate.read_record(opened)
+    records = [record for each in opened if (record := read_record(each.files.folder))]
     rows = list(dataset) if hasattr(dataset, "__next__") else dataset  # it is read twice
     data = DataSource(rows, dataset_config, dataset_split, dataset_column, held_out=True)
-    encoder = Encoder(opened.model, opened.plugins, trust_remote_code)
-    batches = _evaluate.unseen_sequences(encoder, data, record, nsamples, seqlen)
+    encoder = Encoder(first.model, first.plugins, trust_remote_code)
+    batches = _evaluate.unseen_sequences(encoder, data, records, nsamples, seqlen)
     name = None if source is None else os.fspath(source)
-    original = _evaluate.open_source(opened, record, name, trust_remote_code)
-    return _evaluate.compare(original, opened.model, batches, chosen)
+    original = _evaluate.open_source(first, records, name, trust_remote_code)
+    return _evaluate.compare(original, [each.model for each in opened], batches, chosen)
 
 
 def load(

@@ -1,9 +1,10 @@
-"""Compare a checkpoint with its source, block by block."""
+"""Compare checkpoints with their source, block by block."""
 
 import math
 import tempfile
-from collections.abc import Iterator
-from itertools import chain, islice
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -12,97 +13,116 @@ from torch import Tensor
 from bitlathe._checkpoint.reader import Checkpoint
 from bitlathe._data.batches import Batch, Encoder, digest
 from bitlathe._data.sources import DataSource
-from bitlathe._engine.run import explained_failures
-from bitlathe._engine.runner import Runner
-from bitlathe._model.files import ModelFiles, read_json
+from bitlathe._engine.runner import Runner, hidden_state
+from bitlathe._failures import explained_failures
+from bitlathe._model.files import ModelFiles
 from bitlathe._model.model import Model
 from bitlathe._model.skeleton import build_skeleton
 from bitlathe._model.source import Source
 from bitlathe._plan.memory import default_budget
-from bitlathe._recipe.record import RECORD_FILE, Record, parse_record
+from bitlathe._recipe.record import Record
 from bitlathe.contracts import Quality
 from bitlathe.errors import DataError, ModelError
 
 _TOKENS_AT_ONCE = 64
+_WATCHED_TOKENS = 16
 
-
-def read_record(checkpoint: Checkpoint) -> Record | None:
-    path = checkpoint.files.folder / RECORD_FILE
-    return parse_record(read_json(path), str(path)) if path.exists() else None
+States = dict[str, list[Tensor]]
+"""After each block, the hidden state of each batch's last few tokens."""
 
 
 def open_source(
-    checkpoint: Checkpoint, record: Record | None, name: str | None, trust_remote_code: bool
+    checkpoint: Checkpoint, records: Sequence[Record], name: str | None, trust_remote_code: bool
 ) -> Model:
-    if name is not None:
-        files = ModelFiles(name)
-    elif record is None:
+    files = _recorded_source(checkpoint, records) if name is None else ModelFiles(name)
+    source = Source(files)
+    files.download(weights=True)
+    return Model(
+        source, build_skeleton(files, trust_remote_code, runnable=True), checkpoint.plugins
+    )
+
+
+def _recorded_source(checkpoint: Checkpoint, records: Sequence[Record]) -> ModelFiles:
+    known = {r.provenance.revision: r.provenance.source for r in records if r.provenance.source}
+    if len(known) > 1:
+        raise ModelError("The checkpoints were made from different models: pass --source.")
+    revision, name = next(iter(known.items()), (None, None))
+    if not (name and revision):
         raise ModelError(
             f"{checkpoint.files.name} does not record its source model: pass --source."
         )
-    else:
-        name, revision = record.provenance.source, record.provenance.revision
-        is_folder = revision.startswith("sha256:")
-        if is_folder and not Path(name).is_dir():
-            raise ModelError(f"The source model is no longer at {name}: pass --source.")
-        files = ModelFiles(name, None if is_folder else revision)
-        if files.revision() != revision:
-            raise ModelError(
-                f"{name} has changed since it was quantized: pass --source to accept that."
-            )
-    files.download(weights=True)
-    skeleton = build_skeleton(files, trust_remote_code, runnable=True)
-    return Model(Source(files), skeleton, checkpoint.plugins)
+    is_folder = revision.startswith("sha256:")
+    if is_folder and not Path(name).is_dir():
+        raise ModelError(f"The source model is no longer at {name}: pass --source.")
+    files = ModelFiles(name, None if is_folder else revision)
+    files.open_weights()
+    if files.revision() != revision:
+        raise ModelError(
+            f"{name} has changed since it was quantized: pass --source to accept that."
+        )
+    return files
 
 
 def unseen_sequences(
-    encoder: Encoder, data: DataSource, record: Record | None, count: int, length: int
+    encoder: Encoder, data: DataSource, records: Sequence[Record], count: int, length: int
 ) -> list[Batch]:
-    """The first sequences of `data`, after any that the checkpoint was calibrated on."""
-    sequences = encoder.sequences(data, length)
-    if record and record.recipe.nsamples and record.recipe.seqlen and data.source is not None:
-        calibration = encoder.sequences(data, record.recipe.seqlen)
-        if digest(islice(calibration, record.recipe.nsamples)) == record.provenance.data_digest:
-            sequences = _after(sequences, record.provenance.calibration_tokens, length, record)
-    if not (chosen := list(islice(sequences, count))):
+    """The first sequences of `data`, after any that a checkpoint was calibrated on."""
+    used = 0
+    for record in records if data.source is not None else ():
+        nsamples, seqlen = record.recipe.nsamples, record.recipe.seqlen
+        if not (nsamples and seqlen):
+            continue
+        if (
+            digest(islice(encoder.sequences(data, seqlen), nsamples))
+            == record.provenance.data_digest
+        ):
+            tokens = record.provenance.calibration_tokens
+            # Sequences of another length hold another number of BOS tokens; err on the safe side.
+            used = max(used, math.ceil(tokens / (length - (length != seqlen))))
+    if not (chosen := list(islice(encoder.sequences(data, length), used, used + count))):
         raise DataError(f"Calibration used all of {data}: evaluate on other text.")
     return chosen
 
 
-def _after(sequences: Iterator[Batch], tokens: int, length: int, record: Record) -> Iterator[Batch]:
-    seen = 0
-    for sequence in sequences:
-        if seen >= tokens:
-            return chain([sequence], sequences)
-        # Sequences of another length hold another number of BOS tokens; err on the safe side.
-        seen += sequence["input_ids"].numel() - (length != record.recipe.seqlen)
-    return iter(())
-
-
 @torch.no_grad()
-def compare(source: Model, quantized: Model, batches: list[Batch], device: torch.device) -> Quality:
-    totals, count = torch.zeros(4, dtype=torch.float64), 0
+def compare(
+    source: Model, models: Sequence[Model], batches: list[Batch], device: torch.device
+) -> list[Quality]:
     with tempfile.TemporaryDirectory() as name, explained_failures(folder := Path(name)):
         # The source's logits wait on disk, so that only one model's head is ever in memory.
-        for index, logits in enumerate(block_by_block(source, batches, device, folder)):
+        states: States = defaultdict(list)
+        for index, logits in enumerate(block_by_block(source, batches, device, folder, states)):
             torch.save(logits, folder / f"logits-{index}.pt")
-        for index, logits in enumerate(block_by_block(quantized, batches, device, folder)):
-            expected = torch.load(folder / f"logits-{index}.pt", weights_only=True, mmap=True)
-            if expected.shape != logits.shape:
-                raise ModelError("The source model has another vocabulary than the checkpoint.")
-            labels = batches[index]["input_ids"][0, 1:]
-            parts = (t.split(_TOKENS_AT_ONCE) for t in (expected[0, :-1], logits[0, :-1], labels))
-            for part in zip(*parts, strict=True):
-                totals += _score(*part)
-            count += len(labels)
+            del logits
+        return [_quality(model, batches, device, folder, states) for model in models]
+
+
+def _quality(
+    model: Model, batches: list[Batch], device: torch.device, folder: Path, expected_states: States
+) -> Quality:
+    totals, count = torch.zeros(4, dtype=torch.float64), 0
+    states: States = defaultdict(list)
+    for index, logits in enumerate(block_by_block(model, batches, device, folder, states)):
+        expected = torch.load(folder / f"logits-{index}.pt", weights_only=True, mmap=True)
+        if expected.shape != logits.shape or states.keys() != expected_states.keys():
+            raise ModelError(f"The source has another vocabulary or depth than {model.files.name}.")
+        labels = batches[index]["input_ids"][0, 1:]
+        parts = (t.split(_TOKENS_AT_ONCE) for t in (expected[0, :-1], logits[0, :-1], labels))
+        totals += sum(_score(*part) for part in zip(*parts, strict=True))
+        count += len(labels)
+        del expected, logits
+    errors = {}
+    for block, own in states.items():
+        original = torch.cat(expected_states[block])
+        errors[block] = float(torch.dist(torch.cat(own), original) / original.norm())
     loss, source_loss, divergence, agreement = (totals / count).tolist()
-    return Quality(count, math.exp(loss), math.exp(source_loss), divergence, agreement)
+    return Quality(count, math.exp(loss), math.exp(source_loss), divergence, agreement, errors)
 
 
 def block_by_block(
-    model: Model, batches: list[Batch], device: torch.device, folder: Path
+    model: Model, batches: list[Batch], device: torch.device, folder: Path, states: States
 ) -> Iterator[Tensor]:
-    """Each batch's logits, with one block in memory at a time."""
+    """Each batch's logits, with one block in memory at a time. Fills in `states` on the way."""
     units = [*model.layout.blocks, *filter(None, [model.layout.head])]
     with Runner(model, device, default_budget(), folder / "activations") as runner:
         (stream,) = runner.start(batches, 1)
@@ -111,8 +131,12 @@ def block_by_block(
                 for index in stream.waiting_at(unit):
                     with runner.using({}):
                         output = runner.call(unit, stream, index)
-                    if (final := stream.advance(index, output)) is not None:
-                        yield final.logits.float().cpu()
+                    if unit != model.layout.head:
+                        tail = hidden_state(output).flatten(0, -2)[-_WATCHED_TOKENS:]
+                        states[unit].append(tail.to("cpu", torch.float32, copy=True))
+                    if (output := stream.advance(index, output)) is not None:
+                        yield output.logits.float().cpu()
+                    del output
 
 
 def _score(expected: Tensor, logits: Tensor, labels: Tensor) -> Tensor:

@@ -1,5 +1,16 @@
 """The exceptions that bitlathe raises. Each message names the cause and, if it can, the remedy."""
 
+__all__ = [
+    "BitlatheError",
+    "DataError",
+    "ModelError",
+    "OutOfMemoryError",
+    "OutputError",
+    "PluginError",
+    "ProcessError",
+    "RecipeError",
+]
+
 
 class BitlatheError(Exception):
     """The base of every error below."""
@@ -27,3 +38,7 @@ class PluginError(BitlatheError):
 
 class OutOfMemoryError(BitlatheError):
     """The run needs more memory than the device has."""
+
+
+class ProcessError(BitlatheError):
+    """The processes of a distributed run cannot reach each other, or one of them has ended."""

@@ -4,7 +4,8 @@ An implementation may leave out arguments that it does not need, and must give t
 """
 
 # mypy: disable-error-code="empty-body"
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import pluggy
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from bitlathe.contracts import (
     Block,
+    Choice,
     Grid,
     GridLimits,
     LayerSpec,
@@ -22,8 +24,11 @@ from bitlathe.contracts import (
     Result,
     Runtime,
     Scheme,
+    StoredTensors,
     TensorSpec,
 )
+
+__all__ = ["hookimpl"]
 
 hookimpl = pluggy.HookimplMarker("bitlathe")
 _hookspec = pluggy.HookspecMarker("bitlathe")
@@ -69,6 +74,29 @@ def bitlathe_estimate_memory(layers: list[LayerSpec], batch_tokens: int) -> int:
     """Optional. The bytes that quantizing these layers takes, beyond their weights and results."""
 
 
+# Allocators
+
+
+@_hookspec(firstresult=True)
+def bitlathe_measure_block(
+    block: Block,
+    schemes: Mapping[str, Sequence[Scheme]],
+    gradients: Callable[[int], dict[str, Tensor]],
+) -> Mapping[str, Mapping[Scheme, float]]:
+    """Estimate the loss that each of `schemes` would cause in each layer, by layer name.
+
+    Blocks come from the last to the first, in the float model. `gradients(batch)` gives each
+    layer's gradient of the log-likelihood of tokens sampled from the model's own predictions.
+    """
+
+
+@_hookspec(firstresult=True)
+def bitlathe_allocate(
+    choices: Sequence[Choice], losses: Mapping[str, Mapping[Scheme, float]], budget: int
+) -> list[Scheme]:
+    """One scheme for each choice, with sizes that add up to at most `budget` bytes."""
+
+
 # Packers
 
 
@@ -80,11 +108,6 @@ def bitlathe_read_config(document: Mapping[str, Any]) -> Reading | None:
 @_hookspec(firstresult=True)
 def bitlathe_write_config(plan: Plan) -> dict[str, Any]:
     """The `quantization_config` that declares the planned layers. Later hooks get it back."""
-
-
-@_hookspec(firstresult=True)
-def bitlathe_name_config_files() -> list[str]:
-    """Optional. Files beside config.json that must hold a copy of the `quantization_config`."""
 
 
 @_hookspec(firstresult=True)
@@ -118,7 +141,25 @@ def bitlathe_check_runtimes(plan: Plan, config: Mapping[str, Any]) -> list[Runti
     """Optional. Which runtimes will load the planned checkpoint, and if not, why."""
 
 
-# Listeners
+# Packers whose manifest names a container
+
+
+@_hookspec(firstresult=True)
+def bitlathe_write_container(plan: Plan, tensors: StoredTensors, path: Path) -> None:
+    """Write the packed and the float tensors, in any order and under any names, to `path`."""
+
+
+@_hookspec(firstresult=True)
+def bitlathe_open_container(path: Path) -> StoredTensors:
+    """The tensors in `path` as they were packed, under names that transformers knows."""
+
+
+@_hookspec(firstresult=True)
+def bitlathe_measure_container(plan: Plan, specs: Mapping[str, TensorSpec]) -> int:
+    """Optional. The bytes that these tensors will take, if the container changes that."""
+
+
+# Listeners, and any other plugin of the run
 
 
 @_hookspec
@@ -134,6 +175,16 @@ def bitlathe_notice(message: str) -> None:
 @_hookspec
 def bitlathe_block_finished(name: str, finished: int, total: int, resumed: bool) -> None:
     """A block is safely on disk. With `resumed`, an earlier attempt had quantized it."""
+
+
+@_hookspec
+def bitlathe_checkpoint_staged(
+    result: Result, folder: Path, trust_remote_code: bool, disabled: list[str]
+) -> None:
+    """A verified checkpoint waits in `folder` to be moved to `result.output`. Add files now.
+
+    The last two arguments are the user's, for a listener that opens the checkpoint.
+    """
 
 
 @_hookspec

@@ -11,6 +11,7 @@ from bitlathe.errors import RecipeError
 __all__ = [
     "AdapterManifest",
     "AlgorithmManifest",
+    "AllocatorManifest",
     "Capabilities",
     "ListenerManifest",
     "Manifest",
@@ -83,6 +84,8 @@ class Capabilities:
     group_sizes: tuple[int, ...] | None = None
     """None admits any size that divides the layer's input width, and -1."""
     asymmetric: bool = True
+    mixed_schemes: bool = True
+    """Whether layers may differ in scheme. Any format must let a layer stay in float."""
     group_index: bool = False
     """Whether a group's columns may lie anywhere, as dynamic act-order needs."""
     signed_scales: bool = True
@@ -116,9 +119,14 @@ class AlgorithmManifest(Manifest):
 
 @dataclass(frozen=True, kw_only=True)
 class PackerManifest(Manifest):
-    capabilities: Capabilities
+    capabilities: Capabilities | Callable[[Any], Capabilities]
+    """What the format can hold, or a function that works it out from the options."""
     quant_method: str
     """The `quant_method` that this format's checkpoints declare in config.json."""
+    config_files: tuple[str, ...] = ()
+    """Files beside config.json that get a copy of the `quantization_config`."""
+    container: str | None = None
+    """The file that holds the weights, if not safetensors. It needs the container hooks."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,3 +142,11 @@ class AdapterManifest(Manifest):
 @dataclass(frozen=True, kw_only=True)
 class ListenerManifest(Manifest):
     """Follows a run. Every installed listener hears every run."""
+
+    files: tuple[str, ...] = ()
+    """The files that it adds to each checkpoint. They take the place of the source's."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AllocatorManifest(Manifest):
+    """Chooses each layer's scheme to fit a size budget."""

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -11,8 +12,8 @@ from bitlathe._model.files import ModelFiles
 from bitlathe._model.model import Model
 from bitlathe._model.skeleton import build_skeleton
 from bitlathe._plan.contents import PackedLayer
-from bitlathe._plan.job import grid_limits
 from bitlathe._plan.schemes import declare_schemes
+from bitlathe._plan.target import grid_limits
 from bitlathe._plugins.discovery import Catalog
 from bitlathe._plugins.selection import Plugins, bystanders
 from bitlathe.contracts import GridLimits, Plan, QuantizedWeight, Scheme, Slot, TensorSpec
@@ -48,11 +49,16 @@ class Checkpoint:
             raise ModelError(f"{name} cannot be read: {error}") from None
         if reading is None:
             raise ModelError(f"The {self.packer} does not recognise the config of {name}.")
+        if container := self.packer.manifest.container:
+            self.files.open_container(container, self._open_container)
+        else:
+            self.files.open_weights()
         self.files.download(weights=True)
 
         self._describe = cache(self._ask_packer)
-        probe = Scheme(reading.recipe.bits, -1)
-        ending = "." + next(iter(self._ask_packer((256, 256), probe, GridLimits())))
+        probe = Scheme(reading.recipe.bits, reading.recipe.group_size or -1)
+        width = 1024 * max(probe.group_size, 1)
+        ending = "." + next(iter(self._ask_packer((1024, width), probe, GridLimits())))
         self._prefixes = {k.removesuffix(ending) for k in self.files.tensors if k.endswith(ending)}
         self.tensors = {
             key: spec
@@ -66,10 +72,11 @@ class Checkpoint:
         self.model = Model(self, skeleton, self.plugins)
         self.plan = Plan(
             model=self.files.name,
+            source_folder=self.files.folder,
             recipe=reading.recipe,
             layout=self.model.layout,
             layers=[],
-            limits=grid_limits(self.packer.manifest.capabilities, self.model.dtype, True),
+            limits=grid_limits([self.packer.capabilities({})], self.model.dtype),
             regroups=reading.regroups,
         )
         self.packed: list[PackedLayer] = []
@@ -92,6 +99,9 @@ class Checkpoint:
             config=self.config,
         )
         return weight
+
+    def _open_container(self, path: Path) -> Any:
+        return self.plugins.call("open_container", path=path)
 
     def _ask_packer(self, shape: tuple[int, int], scheme: Scheme, limits: GridLimits) -> Any:
         return self.plugins.call(

@@ -34,12 +34,11 @@ class Shards:
             numbered = f"model-{number:05}-of-{len(groups):05}.safetensors"
             self._lay_out(numbered if len(groups) > 1 else SINGLE_FILE, names)
 
-    @property
-    def file_names(self) -> list[str]:
-        return [*self.sizes, *([INDEX_FILE] if len(self.sizes) > 1 else [])]
+    def specs(self) -> dict[str, TensorSpec]:
+        return dict(self._tensors)
 
     def create(self) -> None:
-        self.folder.mkdir()
+        self.folder.mkdir(parents=True)
         for name, header in self._headers.items():
             with (self.folder / name).open("wb") as file:
                 file.write(header)

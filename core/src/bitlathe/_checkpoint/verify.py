@@ -18,7 +18,10 @@ _PIECE = 2**24
 def verify_checkpoint(
     name: str | os.PathLike[str], trust_remote_code: bool, disabled: Sequence[str] = ()
 ) -> Verification:
-    checkpoint = Checkpoint(name, trust_remote_code, disabled, runnable=False)
+    return inspect(Checkpoint(name, trust_remote_code, disabled, runnable=False))
+
+
+def inspect(checkpoint: Checkpoint) -> Verification:
     plan, problems = checkpoint.plan, structural_problems(checkpoint)
     faults = defaultdict(list)
     for layer in checkpoint.packed:

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -12,55 +12,57 @@ from pydantic import Field
 
 from bitlathe._checkpoint.folder import sync, write_json
 from bitlathe._checkpoint.shards import Shards
-from bitlathe._recipe.record import Provenance
+from bitlathe._model.files import INDEX_FILE, SINGLE_FILE, list_folder
+from bitlathe._recipe.record import RECORD_FILE, Provenance, read_record
 from bitlathe._text import some
-from bitlathe.contracts import Recipe, TensorSpec
-from bitlathe.errors import OutputError, RecipeError
+from bitlathe.contracts import Recipe, Rule
+from bitlathe.errors import BitlatheError, OutputError, RecipeError
 from bitlathe.manifest import Options
 
 WORK_FOLDER = ".bitlathe-work"
 STATE_VERSION = 1
-# What a replaced checkpoint may leave behind that a reader would prefer to the new files.
-_OLD_CHECKPOINT = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "model-[0-9]*-of-[0-9]*.safetensors",
-    "quantize_config.json",
-    "quantization_config.json",
-    "quant_config.json",
-)
+_WEIGHT_FILES = (SINGLE_FILE, INDEX_FILE, "model-[0-9]*-of-[0-9]*.safetensors")
 # A file may move, and activations may be kept anywhere, without changing the result.
 _INCIDENTAL = {"source", "dataset", "offload_activations", "calibration_tokens"}
-_WORDS = {"revision": "the model", "data_digest": "the calibration data"}
+# These change the bytes and not the meaning, so hours of work outlive an upgrade.
+_TOLERATED = {"versions", "device"}
+_WORDS = {
+    "revision": "the model",
+    "data_digest": "the calibration data",
+    "converted_from": "the checkpoint",
+}
 
 
 class BlockRecord(Options):
     notes: dict[str, list[str]] = Field(default_factory=dict)
     tokens_per_expert: dict[str, int] = Field(default_factory=dict)
+    weight_errors: dict[str, float] = Field(default_factory=dict)
+    seconds: dict[str, float] = Field(default_factory=dict)
 
 
 class _State(Options):
     version: int = STATE_VERSION
     recipe: Recipe
     provenance: Provenance
+    allocation: list[Rule] = Field(default_factory=list)
     whole: bool = False
     """Whether the checkpoint is verified, and only the move into place is left."""
 
 
 class Workspace:
-    def __init__(self, output: Path, tensors: Mapping[str, TensorSpec], overwrite: bool) -> None:
-        self._output, self._overwrite = output, overwrite
+    def __init__(self, output: Path, overwrite: bool, config_files: Collection[str]) -> None:
+        self._output, self._overwrite, self._config_files = output, overwrite, config_files
         self.folder = output / WORK_FOLDER
-        self.spill = self.folder / "activations"
-        self.shards = Shards(self.folder / "checkpoint", tensors)
+        self.spill, self.scratch = self.folder / "activations", self.folder / "scratch"
+        self.staged = self.folder / "checkpoint"
         self.finished: dict[str, BlockRecord] = {}
         self._blocks, self._state_file = self.folder / "blocks", self.folder / "state.json"
         self._state: _State | None = None
-        self._made_output = not output.exists()
-        self._lock = FileLock(self.folder / "lock", blocking=False)
 
     def __enter__(self) -> Self:
+        self._made_output = not self._output.exists()
         self.folder.mkdir(parents=True, exist_ok=True)
+        self._lock = FileLock(self.folder / "lock", blocking=False)
         try:
             self._lock.acquire()
         except Timeout:
@@ -89,74 +91,101 @@ class Workspace:
     def is_whole(self) -> bool:
         return self._state is not None and self._state.whole
 
-    def check_names(self, names: list[str]) -> None:
+    def tolerated_changes(self, provenance: Provenance) -> list[str]:
+        old = self._state.provenance if self._state else provenance
+        return sorted(key for key in _TOLERATED if getattr(old, key) != getattr(provenance, key))
+
+    def check_names(self, subfolder: str, names: list[str]) -> None:
         """Refuse to replace anything, unless asked to or finishing our own interrupted move."""
         if self._overwrite or self.is_whole:
             return
-        if (self._output / "config.json").exists():
+        folder = self._output / subfolder
+        if (folder / "config.json").exists():
+            raise OutputError(f"{folder} already holds a model: pass --overwrite to replace it.")
+        taken = {name for name in names if (folder / name).exists()}
+        if taken := taken | {path.name for path in self._old_checkpoint(folder)}:
             raise OutputError(
-                f"{self._output} already holds a model: pass --overwrite to replace it."
-            )
-        taken = [n for n in [*names, *self.shards.file_names] if (self._output / n).exists()]
-        if taken := sorted({*taken, *(path.name for path in self._old_checkpoint())}):
-            raise OutputError(
-                f"{self._output} already holds {some(taken)}: pass --overwrite to replace."
+                f"{folder} already holds {some(sorted(taken))}: pass --overwrite to replace."
             )
 
-    def bytes_to_reserve(self) -> int:
-        return 0 if self.finished else sum(self.shards.sizes.values())
-
-    def begin(self, recipe: Recipe, provenance: Provenance) -> None:
+    def begin(self, recipe: Recipe, provenance: Provenance) -> list[Rule]:
         """Take up the stored state if it belongs to this very run, or else start afresh."""
         state = _State(recipe=recipe, provenance=provenance)
         shutil.rmtree(self.spill, ignore_errors=True)
         if self._state and self.finished:
-            changes = list(_differences(self._state.model_dump(), state.model_dump()))
-            if not (changes or self.is_whole or self.shards.is_intact()):
-                changes = ["its working files"]
-            if not changes:
-                return
-            if not self._overwrite:
-                raise OutputError(
-                    f"{self._output} holds an unfinished run, and this has changed since: "
-                    f"{some(changes, 6)}. Repeat the earlier command, or pass --overwrite to "
-                    "start again."
-                )
+            compared = {"recipe", "provenance"}
+            old, new = (s.model_dump(include=compared) for s in (self._state, state))
+            if not (changes := list(_differences(old, new))):
+                return self._state.allocation
+            self._require_overwrite(some(changes, 6))
         self._clear()
+        self._state = state
+        return []
+
+    def prepare(self, shards: list[Shards], allocation: list[Rule]) -> None:
+        """Create the files that the blocks go into, unless an earlier attempt's are intact."""
+        assert self._state
+        state = self._state.model_copy(update={"allocation": allocation})
+        if self.finished:
+            if self.is_whole or all(files.is_intact() for files in shards):
+                return
+            self._require_overwrite("its working files")
+            self._clear()
         self._blocks.mkdir()
-        self.shards.create()
+        for files in shards:
+            files.create()
         self._save(state)
 
     def finish_block(self, name: str, record: BlockRecord) -> None:
-        self.shards.sync()
         path = self._blocks / f"{len(self.finished):05}.json"
         write_json(path, {"name": name, "record": record.model_dump()})
         self.finished[name] = record
 
-    def publish(self) -> None:
-        """Move the checkpoint into the output, config.json last. Safe to repeat after a crash."""
+    def publish(self, subfolders: list[str]) -> None:
+        """Move the checkpoints into the output. Safe to repeat after a crash."""
         assert self._state
-        staged = self.shards.folder
-        paths = [path for path in sorted(staged.rglob("[!.]*")) if path.is_file()]
         if not self.is_whole:
-            for path in paths:
-                sync(path)
+            for subfolder in subfolders:
+                names = list_folder(self.staged / subfolder)
+                self.check_names(subfolder, names)
+                for name in names:
+                    sync(self.staged / subfolder / name)
             self._save(self._state.model_copy(update={"whole": True}))
-        if (staged / "config.json").exists():
-            (self._output / "config.json").unlink(missing_ok=True)
-            # The new files leave the working folder in one step each, the old ones go first.
-            if not (self.folder / "moving").exists():
-                for path in self._old_checkpoint():
-                    path.unlink()
-                (self.folder / "moving").touch()
-        for path in sorted(paths, key=lambda path: path == staged / "config.json"):
-            target = self._output / path.relative_to(staged)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            path.replace(target)
+        for subfolder in subfolders:
+            self._move(self.staged / subfolder, self._output / subfolder)
         self.finished = {}
 
-    def _old_checkpoint(self) -> list[Path]:
-        return [path for pattern in _OLD_CHECKPOINT for path in self._output.glob(pattern)]
+    def _move(self, staged: Path, folder: Path) -> None:
+        if not (staged / "config.json").exists():
+            return
+        (folder / "config.json").unlink(missing_ok=True)
+        # The new files leave the working folder in one step each, the old ones go first.
+        if not (staged / ".moving").exists():
+            for path in self._old_checkpoint(folder):
+                path.unlink(missing_ok=True)
+            (staged / ".moving").touch()
+        names = [name for name in list_folder(staged) if not Path(name).name.startswith(".")]
+        for name in sorted(names, key=lambda name: name == "config.json"):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (staged / name).replace(folder / name)
+
+    def _old_checkpoint(self, folder: Path) -> list[Path]:
+        """What an earlier checkpoint would leave behind, and a reader might prefer to ours."""
+        paths = [
+            p for pattern in (*_WEIGHT_FILES, *self._config_files) for p in folder.glob(pattern)
+        ]
+        with suppress(BitlatheError):
+            if record := read_record(folder):
+                paths += [folder / name for name in list_folder(folder) if name in record.files]
+        # The record says what else must go, so it goes last.
+        return sorted(paths, key=lambda path: path.name == RECORD_FILE)
+
+    def _require_overwrite(self, changes: str) -> None:
+        if not self._overwrite:
+            raise OutputError(
+                f"{self._output} holds an unfinished run, and this has changed since: {changes}. "
+                "Repeat the earlier command, or pass --overwrite to start again."
+            )
 
     def _save(self, state: _State) -> None:
         write_json(self._state_file, state.model_dump(mode="json"))
@@ -165,8 +194,7 @@ class Workspace:
     def _clear(self) -> None:
         # The state goes first: without it, whatever else a crash leaves here means nothing.
         self._state_file.unlink(missing_ok=True)
-        (self.folder / "moving").unlink(missing_ok=True)
-        for folder in (self._blocks, self.shards.folder):
+        for folder in (self._blocks, self.staged, self.scratch):
             shutil.rmtree(folder, ignore_errors=True)
         self._state, self.finished = None, {}
 
@@ -193,8 +221,10 @@ class Workspace:
 def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
     for key in dict.fromkeys([*old, *new]):
         before, after = old.get(key), new.get(key)
+        if key in _TOLERATED:
+            continue
         if isinstance(before, dict) and isinstance(after, dict):
             yield from _differences(before, after)
-        elif before != after and key not in _INCIDENTAL and key != "whole":
+        elif before != after and key not in _INCIDENTAL:
             brief = not isinstance(before, tuple) and key not in _WORDS
             yield f"{key} (was {before}, now {after})" if brief else _WORDS.get(key, key)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
@@ -10,21 +10,25 @@ from pydantic.fields import FieldInfo
 from rich.markup import escape
 
 from bitlathe._plugins.discovery import Catalog
-from bitlathe._recipe.settings import Settings
 
 _NEGATED = "negated__"
 
 
-def with_option_flags(command: Callable[..., None], catalog: Catalog) -> Callable[..., None]:
+def with_option_flags(
+    command: Callable[..., None],
+    settings: Mapping[str, FieldInfo],
+    catalog: Catalog,
+    kinds: Iterable[str],
+) -> Callable[..., None]:
     """`command` with one flag per option in place of its `**options`. A flag not given is None."""
     signature = inspect.signature(command)
     parameters = {n: p for n, p in signature.parameters.items() if p.kind != p.VAR_KEYWORD}
-    for name, field in Settings.model_fields.items():
+    for name, field in settings.items():
         extra: Any = field.json_schema_extra
         parameters |= _flags(name, field, field.description or "", extra["panel"], extra["metavar"])
 
     owners: dict[str, dict[str, FieldInfo]] = defaultdict(dict)
-    for plugin in (plugin for plugin in catalog.plugins if not plugin.fault):
+    for plugin in (plugin for kind in kinds for plugin in catalog.working(kind)):
         for name, field in plugin.manifest.options.model_fields.items():
             owners[name][plugin.name] = field
     for name, fields in owners.items():

@@ -1,10 +1,9 @@
-"""Plans and results, for people and as JSON."""
+"""Plans and results, for people."""
 
 import re
 import shlex
 import sys
 from collections import defaultdict
-from dataclasses import asdict
 from typing import Any
 
 from rich.console import Console
@@ -20,41 +19,12 @@ def console() -> Console:
     return Console(markup=False, emoji=False, highlight=False, soft_wrap=True, width=width)
 
 
-def plan_document(plan: Plan) -> dict[str, Any]:
-    groups = defaultdict(list)
-    for layer in plan.layers:
-        groups[layer.scheme, layer.reason].append(layer.spec)
-    return {
-        "model": plan.model,
-        "recipe": plan.recipe.model_dump(mode="json"),
-        "groups": [
-            {
-                "scheme": scheme and asdict(scheme),
-                "reason": reason,
-                "weights": sum(spec.size for spec in specs),
-                "layers": [spec.name for spec in specs],
-            }
-            for (scheme, reason), specs in groups.items()
-        ],
-        "patterns": [{"pattern": rule.pattern, "matches": count} for rule, count in plan.matches],
-        "runtimes": [
-            {"name": r.name, "loads": not r.refusal, "refusal": r.refusal} for r in plan.runtimes
-        ],
-        **{
-            name: getattr(plan, name)
-            for name in (
-                *("tensor_parallel_sizes", "source_bytes", "output_bytes", "bits_per_weight"),
-                *("quantized_share", "peak_memory", "notes", "problems"),
-            )
-        },
-    }
-
-
 def show_plan(plan: Plan, out: Console) -> None:
     recipe = plan.recipe
     options = ", ".join(f"{k}={v}" for k, v in recipe.options.items() if v is not None)
     out.print(f"Model     {plan.model} ({len(plan.layout.blocks)} blocks) on {plan.device}")
-    out.print(f"Method    {recipe.algorithm}, {recipe.observer} observer, format {recipe.format}")
+    method = f"{recipe.algorithm}, {recipe.observer} observer, " if recipe.algorithm else ""
+    out.print(f"Method    {method}format {recipe.format}")
     if options:
         out.print(f"Options   {options}")
     if recipe.nsamples and recipe.seqlen and recipe.batch_size:
@@ -62,7 +32,9 @@ def show_plan(plan: Plan, out: Console) -> None:
             f"Data      {recipe.nsamples} x {recipe.seqlen} tokens, {recipe.batch_size} a batch"
         )
     out.print(f"Size      {_sizes(plan)}")
-    out.print(f"Memory    about {size_text(plan.peak_memory)} at the peak\n")
+    if plan.peak_memory:
+        out.print(f"Memory    about {size_text(plan.peak_memory)} at the peak")
+    out.print()
 
     groups = defaultdict(list)
     for layer in plan.layers:
@@ -103,16 +75,43 @@ def show_plan(plan: Plan, out: Console) -> None:
 
 
 def show_result(result: Result, seconds: float, out: Console) -> None:
-    out.print(f"\nWrote and verified {result.output} in {seconds:.0f} s: {_sizes(result.plan)}.")
     if counts := sorted(result.tokens_per_expert.values()):
         middle = counts[len(counts) // 2]
         out.print(f"Tokens per expert: least {counts[0]}, median {middle}, most {counts[-1]}.")
-    folder = str(result.output)
-    for runtime in result.plan.runtimes:
-        if not runtime.refusal:
-            usage = runtime.usage.format(folder=repr(folder), shell_folder=shlex.quote(folder))
-            out.print(f"  {runtime.name + ':':<14}{usage}")
-    out.print(f"  {'Its quality:':<14}bitlathe eval {shlex.quote(folder)}")
+    for each in (result, *result.others):
+        out.print(f"\nWrote and verified {each.output} in {seconds:.0f} s: {_sizes(each.plan)}.")
+        for runtime in each.plan.runtimes:
+            if not runtime.refusal:
+                out.print(f"  {runtime.name + ':':<14}{runtime.usage_for(str(each.output))}")
+        source = "" if each.source else " --source MODEL"
+        out.print(f"  {'Its quality:':<14}bitlathe eval {shlex.quote(str(each.output))}{source}")
+
+
+def show_scores(rows: list[dict[str, Any]], text: str, out: Console) -> None:
+    columns = []
+    for row in rows:
+        if "tasks" in row:
+            metrics = ((f"{t} {m}", v) for t, own in row["tasks"].items() for m, v in own.items())
+            columns.append({title: f"{value:.4f}" for title, value in metrics})
+            continue
+        columns.append(
+            {
+                "Perplexity": f"{row['perplexity']:.3f}",
+                "KL divergence": f"{row['kl_divergence']:.4f}",
+                "Top-1 agreement": f"{row['top1_agreement']:.1%}",
+            }
+        )
+    table = Table("", *(row["checkpoint"] for row in rows), box=None, pad_edge=False)
+    for column in table.columns:
+        column.overflow = "fold"
+    for title in columns[0]:
+        table.add_row(title, *(column.get(title, "") for column in columns))
+    out.print(table, soft_wrap=False)
+    if "tokens" in (first := rows[0]):
+        out.print(
+            f"\nOn {first['tokens']:,} tokens of {text}, where the source's perplexity is "
+            f"{first['source_perplexity']:.3f}."
+        )
 
 
 def show_verification(verdict: Verification, out: Console) -> None:

@@ -1,18 +1,19 @@
 """The `Block` that algorithms get, on top of the runner and the streams."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from bitlathe._engine.joined import joined_forward
 from bitlathe._engine.passes import Passes
 from bitlathe._engine.runner import Runner, hidden_state
 from bitlathe._engine.samples import Gatherer, calls_by_layer, make_sample, with_residual
 from bitlathe._engine.store import tensors_in
 from bitlathe._engine.stream import Stream
-from bitlathe._engine.trace import ResidualLink, trace
+from bitlathe._engine.trace import ResidualLink, Structure, trace
 from bitlathe._model.model import require_finite
 from bitlathe._plan.job import Job
 from bitlathe._plan.memory import waiting_width
@@ -23,7 +24,7 @@ class LoadedBlock(Block):
     def __init__(
         self, job: Job, runner: Runner, streams: list[Stream], name: str, seed: int
     ) -> None:
-        self.name, self.limits, self.device = name, job.plan.limits, runner.device
+        self.name, self.limits, self.device = name, job.limits, runner.device
         self.generator = torch.Generator().manual_seed(seed)
         packed = job.units[name].packed
         self.layers = {
@@ -39,11 +40,12 @@ class LoadedBlock(Block):
         }
         self.adjusted: dict[str, Tensor] = {}
         """Changed vectors as they will be stored, by their names on disk."""
-        self.notes: dict[str, list[str]] = defaultdict(list)
+        self._notes: dict[str, list[str]] = defaultdict(list)
 
         self._job, self._runner, self._streams = job, runner, streams
         self._batches = streams[0].waiting_at(name) if streams else []
-        self.batch_count = len(self._batches)
+        self._world, self.processes = job.world, job.world.size
+        self.batch_count = max(job.world.gather(len(self._batches)))
         self._used: dict[str, QuantizedWeight] = {}
         self._current = {name: layer.weight for name, layer in self.layers.items()}
         config = job.model.text_config
@@ -67,13 +69,15 @@ class LoadedBlock(Block):
 
     def stages(self) -> Iterator[Stage]:
         self._require_streams(1)
-        stages: list[list[tuple[str, ...]]] = [[(name,)] for name in self.layers]
+        own = None
         if self._batches:
-            found = trace(self._runner, self.name, self._streams[0], self._batches[0], self.layers)
-            stages, self._residuals = found.stages, found.residuals
+            own = trace(self._runner, self.name, self._streams[0], self._batches[0], self.layers)
+        unreached = Structure([[(name,)] for name in self.layers], {})
+        found = next(filter(None, self._world.gather(own)), unreached)
+        self._residuals = found.residuals
         for passes in self._passes:
             passes.residual_entries = {link.entry for link in self._residuals.values()}
-        for groups in stages:
+        for groups in found.stages:
             yield _Stage(self, [tuple(self.layers[name] for name in group) for group in groups])
 
     def use(self, name: str, weight: QuantizedWeight) -> None:
@@ -103,14 +107,34 @@ class LoadedBlock(Block):
         self._require_streams(1 + reference_inputs)
         # A block that is being tuned has no use for passes that wait at a stage.
         self._passes[0].drop()
-        gradients = torch.set_grad_enabled(any(t.requires_grad for t in tensors.values()))
-        with gradients, self._runner.using({**self._current, **tensors}, None, mixed_precision):
-            stream = self._streams[reference_inputs]
-            return hidden_state(self._runner.call(self.name, stream, self._batches[batch]))
+        stream = self._streams[reference_inputs]
+
+        def own_part(tensors: Mapping[str, Tensor]) -> Tensor | None:
+            if (index := self._own_batch(batch)) is None:
+                return None
+            gradients = torch.set_grad_enabled(any(t.requires_grad for t in tensors.values()))
+            with gradients, self._runner.using({**self._current, **tensors}, None, mixed_precision):
+                return hidden_state(self._runner.call(self.name, stream, index))
+
+        with torch.enable_grad():
+            return joined_forward(self._world, own_part, tensors)
 
     def reference_output(self, batch: int) -> Tensor:
         self._require_streams(2)
-        index = self._batches[batch]
+        index = self._own_batch(batch)
+        own = None if index is None else self._reference_output(index)
+        return joined_forward(self._world, lambda _: own, {})
+
+    def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+        shares = self._world.gather([function(item) for item in self._world.share(items)])
+        return [shares[n % self.processes][n // self.processes] for n in range(len(items))]
+
+    def _own_batch(self, batch: int) -> int | None:
+        if not 0 <= batch < self.batch_count:
+            raise IndexError(f"there is no batch {batch}")
+        return self._batches[batch] if batch < len(self._batches) else None
+
+    def _reference_output(self, index: int) -> Tensor:
         if index not in self._reference_outputs:
             with torch.no_grad():
                 output = self._finish_pass(1, index).output
@@ -122,7 +146,19 @@ class LoadedBlock(Block):
         return hidden_state(self._runner.store.fetch(self._reference_outputs[index]))
 
     def note(self, message: str, layer: str | None = None) -> None:
-        self.notes[message].append(layer or self.name)
+        self._notes[message].append(layer or self.name)
+
+    def all_notes(self) -> dict[str, list[str]]:
+        merged: dict[str, dict[str, None]] = defaultdict(dict)
+        for notes in self._world.gather(dict(self._notes)):
+            for message, layers in notes.items():
+                merged[message] |= dict.fromkeys(layers)
+        return {message: list(layers) for message, layers in merged.items()}
+
+    def weight_error(self, name: str, result: QuantizedWeight) -> float:
+        weight = self.layers[name].weight
+        used = self._current[name] if name in self._used else result.dequantize().to(self.device)
+        return float(torch.dist(used, weight) / weight.norm().clamp(min=1e-30))
 
     def feed(self, statistics: Mapping[tuple[Layer, ...], Statistics], reference: bool) -> None:
         self._require_streams(1 + reference)
@@ -146,6 +182,7 @@ class LoadedBlock(Block):
         for group, gatherer in gatherers.items():
             for gathered in gatherer.flush():
                 statistics[group].add(gathered)
+        self._world.add_up([own.totals for own in statistics.values()])
 
     def finish(self, advance: bool) -> Counter[str]:
         """Take every batch through the block as it now stands. Returns each layer's token count."""
@@ -159,7 +196,7 @@ class LoadedBlock(Block):
                 kept = self._runner.store.fetch(self._reference_outputs.pop(index, None))
                 output = self._finish_pass(1, index).output if kept is None else kept
                 self._streams[1].advance(index, output)
-        return tokens
+        return sum(self._world.gather(tokens), Counter())
 
     def close(self) -> None:
         for passes in self._passes:

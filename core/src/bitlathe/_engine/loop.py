@@ -1,97 +1,99 @@
 """The block loop: load, quantize, pack and check, advance, write."""
 
+from collections.abc import Collection
 from contextlib import closing
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from bitlathe._checkpoint.shards import Shards
-from bitlathe._checkpoint.workspace import BlockRecord, Workspace
+from bitlathe._checkpoint.output import Output
+from bitlathe._checkpoint.packing import result_fault
+from bitlathe._checkpoint.workspace import BlockRecord
+from bitlathe._clock import Clock
 from bitlathe._data.batches import Batch
 from bitlathe._engine.block import LoadedBlock
-from bitlathe._engine.packing import pack_layer, unpack_layer
 from bitlathe._engine.runner import Runner
-from bitlathe._model.model import require_finite
-from bitlathe._plan.contents import Contents
 from bitlathe._plan.job import Job
-
-_COPY_BYTES = 32 * 2**20
+from bitlathe.contracts import QuantizedWeight
+from bitlathe.errors import PluginError
 
 
 @torch.no_grad()
-def quantize_blocks(job: Job, batches: list[Batch], workspace: Workspace, spill: Path) -> None:
-    plan, shards = job.plan, workspace.shards
-    units = [unit for unit in job.units if unit]
+def quantize_blocks(
+    job: Job, batches: list[Batch], output: Output, finished: Collection[str], spill: Path
+) -> None:
+    recipe, units = job.plan.recipe, [unit for unit in job.units if unit]
     last = max(number for number, unit in enumerate(units) if job.units[unit].packed)
-    _copy(job, job.units[None], shards)
+    job.world.on_leader(partial(output.write, None, {}))
     with Runner(
-        job.model, plan.device, job.budget, spill, plan.recipe.offload_activations
+        job.model, job.plan.device, job.memory, spill, recipe.offload_activations
     ) as runner:
+        clock = Clock()
         streams = runner.start(batches, job.streams) if job.streams else []
         for number, unit in enumerate(units):
-            resumed, upcoming = unit in workspace.finished, next(iter(units[number + 1 :]), None)
+            resumed, upcoming = unit in finished, next(iter(units[number + 1 :]), None)
             # The data need go no further than the last block that has something to quantize.
             carried, advance = streams if number <= last else [], number < last
             if carried or not resumed:
-                seed = plan.recipe.seed * 100_003 + number
+                seed = recipe.seed * 100_003 + number
                 with (
                     runner.loaded(unit, upcoming),
                     closing(LoadedBlock(job, runner, carried, unit, seed)) as block,
                 ):
                     if resumed:
-                        _replay(job, block, shards, advance)
+                        _replay(job, block, output, advance)
                     else:
-                        workspace.finish_block(unit, _quantize(job, runner, block, shards, advance))
+                        _quantize(job, block, output, advance, clock)
                 del block
+            clock = Clock()
             job.plugins.call(
                 "block_finished", name=unit, finished=number + 1, total=len(units), resumed=resumed
             )
 
 
-def _quantize(
-    job: Job, runner: Runner, block: LoadedBlock, shards: Shards, advance: bool
-) -> BlockRecord:
-    contents = job.units[block.name]
-    results = job.plugins.call("quantize_block", block=block) if block.layers else {}
-    for layer in contents.packed:
-        result: Any = (results or {}).get(layer.spec.name)
-        shards.write_all(pack_layer(job, layer, result))
-        block.use(layer.spec.name, result)
-    _copy(job, contents, shards)
-    shards.write_all(block.adjusted)
-    for name, slot in contents.extracted.items():
-        shards.write(name, runner.tensor(slot).to("cpu", contents.tensors[name].dtype))
-
+def _quantize(job: Job, block: LoadedBlock, output: Output, advance: bool, clock: Clock) -> None:
+    clock.lap("load")
+    results = _checked_results(job, block)
+    clock.lap("quantize")
+    job.world.on_leader(partial(output.write, block.name, results, block.adjusted))
+    clock.lap("pack and write")
+    for name, result in results.items():
+        block.use(name, result)
     tokens = block.finish(advance)
+    clock.lap("advance")
+
     experts = {}
-    for spec in (layer.spec for layer in contents.packed if job.streams):
+    for spec in (layer.spec for layer in job.units[block.name].packed if job.streams):
         if spec.is_expert:
             experts[spec.name.rpartition(".")[0]] = tokens[spec.name]
         if not tokens[spec.name]:
             block.note("no calibration token reached it, so it is rounded without data", spec.name)
-    return BlockRecord(notes=dict(block.notes), tokens_per_expert=experts)
+    record = BlockRecord(
+        notes=block.all_notes(),
+        tokens_per_expert=experts,
+        weight_errors={name: block.weight_error(name, result) for name, result in results.items()},
+        seconds=clock.seconds,
+    )
+    job.world.on_leader(partial(output.finish_block, block.name, record))
 
 
-def _replay(job: Job, block: LoadedBlock, shards: Shards, advance: bool) -> None:
-    """Carry the calibration data through a block that an earlier attempt wrote."""
+def _checked_results(job: Job, block: LoadedBlock) -> dict[str, QuantizedWeight]:
+    results = (job.plugins.call("quantize_block", block=block) if block.layers else None) or {}
     for layer in job.units[block.name].packed:
-        tensors = {key: shards.read(f"{layer.stored_name}.{key}") for key in layer.tensors}
-        block.use(layer.spec.name, unpack_layer(job, layer, tensors))
-    for name in block.vectors:
-        block.adjust(name, shards.read(job.plan.layout.sources[name][0]))
+        name, shape = layer.spec.name, layer.spec.shape
+        if fault := result_fault(
+            results.get(name), shape, layer.scheme, job.limits, job.plan.regroups
+        ):
+            raise PluginError(f"The {job.request.algorithm} failed: its result for {name} {fault}.")
+    return {name: results[name] for name in block.layers}
+
+
+def _replay(job: Job, block: LoadedBlock, output: Output, advance: bool) -> None:
+    """Carry the calibration data through a block that an earlier attempt wrote."""
+    weights, vectors = job.world.on_leader(partial(output.read, block.name, list(block.vectors)))
+    for name, weight in weights.items():
+        block.use(name, weight)
+    for name, vector in vectors.items():
+        block.adjust(name, vector)
     block.finish(advance)
-
-
-def _copy(job: Job, contents: Contents, shards: Shards) -> None:
-    """Copy byte for byte, a piece at a time."""
-    source, unused = job.model.source, set(job.model.conversion.unused)
-    for name in contents.copied:
-        spec = source.tensors[name]
-        step = _COPY_BYTES // spec.dtype.itemsize
-        for start in range(0, spec.nbytes // spec.dtype.itemsize, step):
-            piece: Tensor = source.read(name).reshape(-1)[start : start + step]
-            if name not in unused:
-                require_finite(piece, f"The tensor {name} of {job.plan.model}")
-            shards.write(name, piece, start)

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from bitlathe._data.batches import Batch
 from bitlathe._engine.device import device_budget, precision, release_memory
 from bitlathe._engine.store import Store
-from bitlathe._engine.stream import Stream, suspend
+from bitlathe._engine.stream import Call, Stream, suspend
 from bitlathe._model.model import Model, assign
 from bitlathe.contracts import LayerCall, Slot
 from bitlathe.contracts._products import linear
@@ -87,7 +87,10 @@ class Runner(ExitStack):
 
     def call(self, unit: str, stream: Stream, index: int) -> Any:
         """Run the loaded block on one waiting batch. Use it within `using`."""
-        args, kwargs = stream.arguments(index)
+        return self.compute(unit, stream.fetch(index))
+
+    def compute(self, unit: str, call: Call) -> Any:
+        args, kwargs = call.args, call.kwargs
         if unit in self.layout.layers:
             return self._run_layer(unit, *args)
         return self._forwards[unit](*args, **kwargs)

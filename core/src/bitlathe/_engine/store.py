@@ -40,7 +40,7 @@ class Store:
 
     def keep(self, tensor: Tensor) -> None:
         """Take charge of `tensor` for as long as it lives. From now on, read it by `fetch`."""
-        if tensor in self._places:
+        if tensor in self._places or tensor.requires_grad:  # a graph must stay whole
             return
         size = tensor.nbytes
         place: Tensor | Path | None = None

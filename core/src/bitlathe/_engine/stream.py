@@ -4,6 +4,7 @@ Each block thus gets exactly the arguments that the model would give it, whateve
 before or between blocks.
 """
 
+import copy
 import weakref
 from dataclasses import dataclass
 from functools import partial
@@ -28,6 +29,12 @@ class Call:
 
     def tensors(self) -> list[Tensor]:
         return tensors_in([self.args, list(self.kwargs.values())])
+
+    def with_state(self, state: Tensor) -> "Call":
+        """The same call on another hidden state, which is the first of its tensors."""
+        old = self.tensors()[0]
+        args = tuple(state if value is old else value for value in self.args)
+        return Call(self.unit, args, {k: state if v is old else v for k, v in self.kwargs.items()})
 
 
 def suspend(unit: str, *args: Any, **kwargs: Any) -> Any:
@@ -60,11 +67,23 @@ class Stream:
     def tokens(self, index: int) -> int:
         return self._batches[index]["input_ids"].numel()
 
-    def arguments(self, index: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def fetch(self, index: int) -> Call:
         call = self._calls[index]
         assert call is not None
         fetch = self._store.fetch
-        return fetch(call.args), {name: fetch(value) for name, value in call.kwargs.items()}
+        return Call(call.unit, fetch(call.args), {k: fetch(v) for k, v in call.kwargs.items()})
+
+    def snapshot(self) -> "Stream":
+        """The calls that are waiting now, to run again later. It cannot advance."""
+        frozen = copy.copy(self)
+        frozen._passes, frozen._calls = [], []
+        for call in self._calls:
+            if call:
+                state = self._store.fetch(call.tensors()[0]).clone()
+                self._store.keep(state)
+                call = call.with_state(state)
+            frozen._calls.append(call)
+        return frozen
 
     def advance(self, index: int, output: Any) -> Any:
         """Give a batch its block's output. Returns the model's output if that ends the pass."""

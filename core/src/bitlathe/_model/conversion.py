@@ -20,18 +20,16 @@ class Conversion:
         self._model = model
         self.state = dict(model.state_dict())
         transforms = get_model_conversion_mapping(model)
-        renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
-        converters = [t for t in transforms if isinstance(t, WeightConverter)]
-        self._converters = {pattern: c for c in converters for pattern in c.source_patterns}
-        self._renamings = renamings
+        self._renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
+        self._mergers = [t for t in transforms if isinstance(t, WeightConverter)]
+        self._converters = {pattern: c for c in self._mergers for pattern in c.source_patterns}
 
         self.sources: dict[str, list[str]] = defaultdict(list)
         """For each parameter or buffer, the stored tensors that it is made from."""
         self.unused: list[str] = []
         self._routes: dict[str, tuple[str, str]] = {}
-        prefix = model.base_model_prefix
         for key in sorted(keys, key=dot_natural_key):
-            target, pattern = rename_source_key(key, renamings, converters, prefix, self.state)
+            target, pattern = self._route(key)
             if target not in self.state and key in self.state:
                 target, pattern = key, None
             if target not in self.state:
@@ -45,10 +43,13 @@ class Conversion:
                     self.sources[name].append(key)
         self.sources = dict(self.sources)
 
-    def rename(self, key: str) -> str:
-        """A stored name in memory's spelling, leaving out any merging."""
+    def destination(self, key: str) -> str | None:
+        target, _ = self._route(key)
+        return target if target in self.state else None
+
+    def _route(self, key: str) -> tuple[str, str | None]:
         prefix = self._model.base_model_prefix
-        return str(rename_source_key(key, self._renamings, [], prefix, self.state)[0])
+        return rename_source_key(key, self._renamings, self._mergers, prefix, self.state)
 
     def is_direct(self, parameter: str) -> bool:
         """Whether the parameter is one stored tensor, at most renamed."""

@@ -34,6 +34,7 @@ def describe(
         },
         head=head,
         sources=conversion.sources,
+        destination=conversion.destination,
         unloaded=[
             key.removesuffix(".weight")
             for key in conversion.unused

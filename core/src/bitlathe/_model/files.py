@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
@@ -13,7 +13,7 @@ from torch import Tensor
 from bitlathe._model import hub
 from bitlathe._model.tensor_files import PickleFile, SafetensorsFile, parse_header
 from bitlathe._text import open_text
-from bitlathe.contracts import TensorSpec
+from bitlathe.contracts import StoredTensors, TensorSpec
 from bitlathe.errors import ModelError
 
 SINGLE_FILE = "model.safetensors"
@@ -26,7 +26,7 @@ _WEIGHT_ENDINGS = (
 
 
 class ModelFiles:
-    """Opening reads only the config and the tensor headers."""
+    """Opening reads only the config, and `open_weights` only the tensor headers."""
 
     def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
         path = Path(model).expanduser()
@@ -46,11 +46,24 @@ class ModelFiles:
             raise ModelError(f"{self.name} has no config.json: pass a transformers model.")
         self.config = read_json(self.folder / "config.json")
         remote = hub.list_files(self.name, self.folder.name) if self.on_hub else None
-        self._names = remote or _list_folder(self.folder)
+        self._names = remote or list_folder(self.folder)
 
-        self.index = self._find_index()
+        self.index: dict[str, str] = {}
         self.tensors: dict[str, TensorSpec] = {}
         self.location: dict[str, str] = {}
+        self._files: dict[str, StoredTensors] = {}
+
+    def open_container(self, name: str, opener: Callable[[Path], StoredTensors]) -> None:
+        if name not in self._names:
+            raise ModelError(f"{self.name} lacks {name}: download or copy it again.")
+        if not (self.folder / name).exists():
+            hub.fetch(self.name, self.folder.name, [name])
+        self._files = {name: opener(self.folder / name)}
+        self.tensors = self._files[name].specs()
+        self.location = dict.fromkeys(self.tensors, name)
+
+    def open_weights(self) -> None:
+        self.index = self._find_index()
         self._files = {name: self._reader(name) for name in self._weight_files()}
         with ThreadPoolExecutor(8 if self.on_hub else 1) as pool:
             for file, specs in zip(self._files, pool.map(self._specs, self._files), strict=True):
@@ -71,6 +84,7 @@ class ModelFiles:
         """Everything but the config, weights of any kind, and the subfolders that hold those."""
         names = [name for name in self._names if "/." not in f"/{name}" and name != "config.json"]
         weighty = {n.split("/")[0] for n in names if n.endswith(_WEIGHT_ENDINGS)}
+        weighty |= self._files.keys()
         return [n for n in names if n.split("/")[0] not in weighty and "__pycache__" not in n]
 
     def download(self, *, weights: bool) -> None:
@@ -119,7 +133,7 @@ class ModelFiles:
                 raise ModelError(f"{self.name} lacks the shard {name}: download or copy it again.")
             yield name
 
-    def _reader(self, name: str) -> SafetensorsFile | PickleFile:
+    def _reader(self, name: str) -> StoredTensors:
         kind = SafetensorsFile if name.endswith(".safetensors") else PickleFile
         return kind(self.folder / name)
 
@@ -142,7 +156,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return document
 
 
-def _list_folder(folder: Path) -> list[str]:
+def list_folder(folder: Path) -> list[str]:
     names = []
     for parent, subfolders, files in os.walk(folder):
         subfolders[:] = [name for name in subfolders if not name.startswith(".")]

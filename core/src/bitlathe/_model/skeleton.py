@@ -76,7 +76,12 @@ def quiet_transformers() -> Iterator[None]:
     """Hide advice about generation settings and the like, which does not concern quantizing."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
+    had_bars = transformers.logging.is_progress_bar_enabled()
+    if had_bars:
+        transformers.logging.disable_progress_bar()
     try:
         yield
     finally:
+        if had_bars:
+            transformers.logging.enable_progress_bar()
         transformers.logging.set_verbosity(verbosity)

@@ -20,9 +20,10 @@ class Source:
         if method and not self._block:
             raise ModelError(
                 f"{files.name} is already quantized ({method}), and quantizing twice compounds the "
-                "loss: start from the model it was made from, with this one as --recipe if you "
-                "want its settings."
+                "loss: use `bitlathe convert` to change its format, or start from the model it "
+                "was made from."
             )
+        files.open_weights()
         self._scaled = {name for name, spec in files.tensors.items() if spec.dtype in _FP8}
         self.tensors = dict(files.tensors)
         for name in sorted(self._scaled):

@@ -11,10 +11,9 @@ _TENSOR_PARALLEL_SIZES = (1, 2, 4, 8, 16)
 
 
 def require_format_fits(plan: Plan, packer: Plugin, catalog: Catalog) -> None:
-    if lack := _lack(plan, packer.manifest.capabilities):
-        able = [
-            p.name for p in catalog.working("packer") if not _lack(plan, p.manifest.capabilities)
-        ]
+    capabilities = packer.capabilities(plan.recipe.options)
+    if lack := _lack(plan, capabilities):
+        able = [p.name for p in catalog.working("packer") if not _lack(plan, p.capabilities({}))]
         remedy = f"Use --format {' or '.join(able)}." if able else "No installed format can."
         raise RecipeError(f"The format {packer.name} cannot hold {lack}. {remedy}")
     misfits = [
@@ -24,7 +23,7 @@ def require_format_fits(plan: Plan, packer: Plugin, catalog: Catalog) -> None:
     ]
     if misfits:
         widths = {spec.shape[1] for spec, _ in plan.quantized}
-        offered = packer.manifest.capabilities.group_sizes or (*_GROUP_SIZES, -1)
+        offered = capabilities.group_sizes or (*_GROUP_SIZES, -1)
         fitting = [str(size) for size in offered if all(width % size == 0 for width in widths)]
         raise RecipeError(
             f"The group size does not divide the width of {some(misfits)}. "
@@ -42,6 +41,14 @@ def _lack(plan: Plan, capabilities: Capabilities) -> str | None:
             return "asymmetric weights"
         if scheme.group_size not in (capabilities.group_sizes or [scheme.group_size]):
             return f"groups of {scheme.group_size}"
+    if len(plan.schemes) > 1 and not capabilities.mixed_schemes:
+        return "layers that differ in scheme"
+    rows, columns = capabilities.shape_multiples
+    for spec, _ in plan.quantized:
+        if spec.shape[0] % rows or spec.shape[1] % columns:
+            return (
+                f"{spec.name}, whose shape {list(spec.shape)} is no multiple of {rows} x {columns}"
+            )
     return None
 
 

@@ -46,7 +46,7 @@ def list_contents(
     units.update({unit: Contents() for unit in [None, *plan.layout.blocks]})
     sources, stored = plan.layout.sources, model.source.tensors
     split = {spec.fused_into for spec, _ in plan.quantized if spec.is_expert}
-    replaced: set[str] = set()
+    gone: set[str] = set()
     for layer in plan.layers:
         spec = layer.spec
         is_split = spec.is_expert and spec.fused_into in split
@@ -54,7 +54,10 @@ def list_contents(
             continue
         contents = units[spec.block or spec.name]
         name = plugins.call("name_layer", layer=spec) or spec.disk_name
-        replaced.add(spec.weight.parameter)
+        gone.update(sources.get(spec.weight.parameter, ()))
+        # A checkpoint that is being converted has stored its experts one by one already.
+        suffixes = ("weight", "bias") if is_split else ("weight",)
+        gone.update(f"{spelling}.{suffix}" for spelling in spec.spellings for suffix in suffixes)
         slots = {"bias": spec.bias} if is_split and spec.bias else {}
         if layer.scheme:
             packed = PackedLayer(spec, layer.scheme, name, describe(spec.shape, layer.scheme))
@@ -63,13 +66,13 @@ def list_contents(
         else:
             slots["weight"] = spec.weight
         for suffix, slot in slots.items():
-            replaced.add(slot.parameter)
+            keys = sources.get(slot.parameter, [])
+            gone.update(keys)
             shape = tuple(slot.view(model.conversion.state[slot.parameter]).shape)
-            dtype = stored[sources[slot.parameter][0]].dtype
+            dtype = stored[keys[0]].dtype if keys else model.dtype
             contents.extracted[f"{name}.{suffix}"] = slot
             contents.tensors[f"{name}.{suffix}"] = TensorSpec(shape, dtype)
 
-    gone = {key for parameter in replaced for key in sources[parameter]}
     owners = {
         key: unit
         for unit, parameters in model.contents.items()

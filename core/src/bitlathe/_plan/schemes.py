@@ -96,7 +96,7 @@ def _decide(plan: Plan, spec: LayerSpec, rule: Rule | None, targeted: bool) -> P
         own.group_size or recipe.group_size or _UNDECIDED,
         recipe.symmetric if own.symmetric is None else own.symmetric,
     )
-    return PlannedLayer(spec, scheme, _cite(rule) if rule else "the base scheme")
+    return PlannedLayer(spec, scheme, _cite(rule) if rule else "the base scheme", rule)
 
 
 def _cite(rule: Rule) -> str:
@@ -115,10 +115,14 @@ def _keep_odd_shapes_in_float(plan: Plan, capabilities: Capabilities, smallest_g
             continue
         # Runtimes refuse a fused set that is half quantized, so the whole set stays.
         misfits[spec.fused_into or spec.name] = reason
-    kept = defaultdict(list)
+    kept, spared = defaultdict(list), []
     for position, layer in enumerate(plan.layers):
         why = misfits.get(layer.spec.fused_into or layer.spec.name)
         if why and layer.scheme:
             plan.layers[position] = PlannedLayer(layer.spec, None, why)
             kept[why].append(f"{layer.spec.name} {list(layer.spec.shape)}")
+            if not (layer.spec.shape[0] % rows or layer.spec.shape[1] % columns):
+                spared.append(Rule(pattern=layer.spec.name, match="name", quantize=False))
+    # Once the group size is settled, only a rule keeps the layers that it misfits out of a rerun.
+    plan.recipe = plan.recipe.model_copy(update={"rules": (*spared, *plan.recipe.rules)})
     plan.notes += [f"Left in float, as {why}: {some(names)}." for why, names in kept.items()]

@@ -1,6 +1,7 @@
 """Find the installed plugins' manifests. A broken one is recorded, never raised."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from importlib.metadata import EntryPoint, entry_points
@@ -18,7 +19,10 @@ KINDS: dict[str, type[manifest.Manifest]] = {
     "packer": manifest.PackerManifest,
     "adapter": manifest.AdapterManifest,
     "listener": manifest.ListenerManifest,
+    "allocator": manifest.AllocatorManifest,
 }
+# Repeating a finished recipe needs neither of these.
+PASSING_KINDS = ("listener", "allocator")
 _SOURCE_FOLDERS = {"observer": "observers", "packer": "packers"}
 
 
@@ -32,6 +36,16 @@ class Plugin:
 
     def __str__(self) -> str:
         return f"{self.kind} '{self.name}'"
+
+    def options(self, values: Mapping[str, Any]) -> Any:
+        """This plugin's own options, out of those of a whole run."""
+        model = self.manifest.options
+        own = {name: value for name, value in values.items() if name in model.model_fields}
+        return model.parse(own, f"The {self}")
+
+    def capabilities(self, values: Mapping[str, Any]) -> manifest.Capabilities:
+        declared = self.manifest.capabilities
+        return declared(self.options(values)) if callable(declared) else declared
 
 
 class _Manager(ExtensionManager[Any]):
@@ -58,6 +72,12 @@ class Catalog:
 
     def working(self, kind: str) -> list[Plugin]:
         return [plugin for plugin in self.of_kind(kind) if not plugin.fault]
+
+    def packers(self, formats: str) -> list[Plugin]:
+        """The packers of a list such as `a,b`."""
+        return list(
+            {p.name: p for p in (self.get("packer", f) for f in formats.split(","))}.values()
+        )
 
     def get(self, kind: str, name: str) -> Plugin:
         installed = {plugin.name.lower(): plugin for plugin in self.of_kind(kind)}

@@ -14,7 +14,8 @@ from bitlathe.errors import BitlatheError, PluginError
 _REQUIRED_HOOKS = {
     "algorithm": ["quantize_block"],
     "observer": ["observe"],
-    "packer": ["write_config", "describe_tensors", "pack", "unpack"],
+    "packer": ["write_config", "read_config", "describe_tensors", "pack", "unpack"],
+    "allocator": ["measure_block", "allocate"],
 }
 
 
@@ -29,9 +30,7 @@ class Plugins:
         self._manager = pluggy.PluginManager("bitlathe")
         self._manager.add_hookspecs(hooks)
         for plugin in self.selected:
-            model = plugin.manifest.options
-            own = {k: v for k, v in (options or {}).items() if k in model.model_fields}
-            self._register(str(plugin), plugin, model.parse(own, f"The {plugin}"))
+            self._register(str(plugin), plugin, plugin.options(options or {}))
         for number, listener in enumerate(listeners):
             self._register(f"listener {type(listener).__name__} ({number + 1})", listener, None)
 

@@ -1,19 +1,21 @@
 """Lay the user's flags over a recipe file and the defaults, and select the plugins."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from bitlathe._plugins.discovery import Catalog, Plugin
+from bitlathe._plugins.discovery import PASSING_KINDS, Catalog, Plugin
 from bitlathe._plugins.selection import bystanders
 from bitlathe._recipe.files import read_recipe
 from bitlathe._recipe.record import PYTHON_DATA, Provenance
 from bitlathe._recipe.settings import (
     BEST_EFFORT_ALGORITHM,
     DEFAULT_ALGORITHM,
+    DEFAULT_ALLOCATOR,
     DEFAULT_FORMAT,
     Settings,
 )
@@ -31,8 +33,11 @@ class Request:
     settings: Settings
     recipe: Recipe
     algorithm: Plugin
-    packer: Plugin
-    selected: list[Plugin]
+    packers: list[Plugin]
+    helpers: list[Plugin]
+    """The observer, the adapters, the listeners, and the allocator if there is a budget."""
+    options: dict[str, Any]
+    """All plugins' options. The recipe keeps those that decide the weights."""
     notes: list[str]
     repeats: Provenance | None
     """The earlier run whose record is the recipe."""
@@ -47,38 +52,71 @@ class _LayerScheme(Options):
 def make_request(keywords: Mapping[str, Any], catalog: Catalog) -> Request:
     given = {name: value for name, value in keywords.items() if value is not None}
     options = {name: given.pop(name) for name in list(given) if name not in Settings.model_fields}
-    for name in ("ignore", "layer", "disable"):
+    for name in ("ignore", "layer", "disable", "runtime"):
         if isinstance(given.get(name), str):
             given[name] = [given[name]]
-    settings = Settings.parse(given, "Option")
+    settings = _expand_preset(Settings.parse(given, "Option"))
     reading, repeats = Reading(Recipe()), None
     if settings.recipe is not None:
         reading, repeats = read_recipe(settings.recipe, catalog)
     stored, notes = reading.recipe, list(reading.notes)
 
-    default = BEST_EFFORT_ALGORITHM if settings.effort == "best" else DEFAULT_ALGORITHM
-    algorithm = catalog.get("algorithm", settings.algo or stored.algorithm or default)
-    packer = catalog.get("packer", settings.format or stored.format or DEFAULT_FORMAT)
-    if algorithm.manifest.calibration == "none":
+    name = settings.algo or stored.algorithm or _default_algorithm(settings, options, catalog)
+    algorithm = catalog.get("algorithm", name)
+    packers = catalog.packers(settings.format or stored.format or DEFAULT_FORMAT)
+    if algorithm.manifest.calibration == "none" and not settings.has_budget:
         _refuse_calibration_flags(settings, algorithm)
     preset = algorithm.manifest.efforts.get(settings.effort, {})
     resolved = _resolve_options(algorithm, stored.options, {**preset, **options})
 
     own_observer = algorithm.manifest.observer
     if callable(own_observer):
-        own_observer = own_observer(algorithm.manifest.options.parse(resolved, "Option"))
+        own_observer = own_observer(algorithm.options(resolved))
     observer = catalog.get("observer", settings.observer or stored.observer or own_observer)
-    others = [observer, packer, *bystanders(catalog, ("adapter", "listener"), settings.disable)]
-    for plugin in others:
-        resolved |= _resolve_options(plugin, stored.options, options)
-    for name in options.keys() - resolved.keys():
-        raise RecipeError(_explain_stray_option(name, catalog, [algorithm, *others]))
+    helpers = [observer, *bystanders(catalog, ("adapter", "listener"), settings.disable)]
+    if settings.has_budget:
+        helpers.append(catalog.get("allocator", settings.allocator or DEFAULT_ALLOCATOR))
+    passing: dict[str, Any] = {}
+    for plugin in [*packers, *helpers]:
+        owner = passing if plugin.kind in PASSING_KINDS else resolved
+        owner |= _resolve_options(plugin, stored.options, options)
+    refuse_stray_options(options, catalog, [algorithm, *packers, *helpers])
     if dropped := sorted(stored.options.keys() - resolved.keys()):
         notes.append(f"No selected plugin takes these options of the recipe: {', '.join(dropped)}.")
 
-    names = {"algorithm": algorithm.name, "format": packer.name, "observer": observer.name}
+    names = {"algorithm": algorithm.name, "observer": observer.name}
+    names["format"] = ",".join(packer.name for packer in packers)
     recipe = Recipe.parse(_override(stored, settings) | names | {"options": resolved}, "Option")
-    return Request(settings, recipe, algorithm, packer, [algorithm, *others], notes, repeats)
+    everything = passing | resolved
+    return Request(settings, recipe, algorithm, packers, helpers, everything, notes, repeats)
+
+
+def _default_algorithm(settings: Settings, options: Mapping[str, Any], catalog: Catalog) -> str:
+    """The default, unless the options given, such as --iters, fit just one other algorithm."""
+    default = BEST_EFFORT_ALGORITHM if settings.effort == "best" else DEFAULT_ALGORITHM
+    fields = {p.name: p.manifest.options.model_fields.keys() for p in catalog.working("algorithm")}
+    asked = {name for name in options if any(name in own for own in fields.values())}
+    fitting = [name for name, own in fields.items() if asked <= own]
+    return fitting[0] if asked and len(fitting) == 1 else default
+
+
+def _expand_preset(settings: Settings) -> Settings:
+    if settings.scheme is None:
+        return settings
+    parts = re.fullmatch(r"W(\d)A16(?:G(\d{1,5}))?(_ASYM)?", settings.scheme.strip().upper())
+    if not parts:
+        raise RecipeError(
+            f"--scheme {settings.scheme} is not a weight-only integer preset such as W4A16, "
+            "W2A16G64 or W4A16_ASYM."
+        )
+    named = {
+        "bits": int(parts[1]),
+        "group_size": parts[2] and int(parts[2]),
+        "asym": parts[3] and True,
+    }
+    # As in auto-round, a flag beside the preset wins.
+    filled = {name: value for name, value in named.items() if getattr(settings, name) is None}
+    return settings.model_copy(update=filled)
 
 
 def _override(stored: Recipe, settings: Settings) -> dict[str, Any]:
@@ -142,11 +180,19 @@ def _refuse_calibration_flags(settings: Settings, algorithm: Plugin) -> None:
             raise RecipeError(f"The {algorithm} uses no data, so {_flag(name)} has no effect.")
 
 
+def refuse_stray_options(
+    given: Mapping[str, Any], catalog: Catalog, selected: list[Plugin]
+) -> None:
+    for name in given:
+        if not any(name in plugin.manifest.options.model_fields for plugin in selected):
+            raise RecipeError(_explain_stray_option(name, catalog, selected))
+
+
 def _explain_stray_option(name: str, catalog: Catalog, selected: list[Plugin]) -> str:
     working = [plugin for plugin in catalog.plugins if not plugin.fault]
     owners = [str(plugin) for plugin in working if name in plugin.manifest.options.model_fields]
     if owners:
-        chosen = ", ".join(map(str, selected[:3]))
+        chosen = ", ".join(str(p) for p in selected if p.kind not in ("adapter", "listener"))
         return f"{_flag(name)} belongs to the {' and the '.join(owners)}; this run has {chosen}."
     known = [*Settings.model_fields, *(f for p in working for f in p.manifest.options.model_fields)]
     near = get_close_matches(name, known, n=1)

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from pydantic import Field
 
-from bitlathe._plugins.discovery import Plugin
+from bitlathe._model.files import read_json
+from bitlathe._plugins.discovery import PASSING_KINDS, Plugin
 from bitlathe.contracts import Recipe
 from bitlathe.errors import RecipeError
 from bitlathe.manifest import Options
@@ -20,11 +22,16 @@ PYTHON_DATA = "<rows given in Python>"
 class Provenance(Options):
     """With the recipe, everything that decides the output's bytes on one machine."""
 
-    source: str
-    revision: str
+    source: str | None
+    """None for a conversion of another tool's checkpoint, whose source is unknown."""
+    revision: str | None
     """A Hub commit, or a digest of a folder's config and weights."""
     data_digest: str | None = None
     calibration_tokens: int = 0
+    budget: str | None = None
+    """What the recipe's schemes were chosen to fit, if an allocator chose them."""
+    converted_from: str | None = None
+    """The revision of the checkpoint that the codes were taken from."""
     device: str
     versions: dict[str, str]
 
@@ -41,6 +48,8 @@ class Record(Options):
     recipe: Recipe
     provenance: Provenance
     report: Report
+    files: list[str] = Field(default_factory=list)
+    """What the run wrote, and so what replacing this output removes."""
 
 
 def parse_record(document: Mapping[str, Any], where: str) -> Record:
@@ -52,8 +61,13 @@ def parse_record(document: Mapping[str, Any], where: str) -> Record:
     return Record.parse(document, where)
 
 
+def read_record(folder: Path) -> Record | None:
+    path = folder / RECORD_FILE
+    return parse_record(read_json(path), str(path)) if path.exists() else None
+
+
 def installed_versions(plugins: list[Plugin]) -> dict[str, str]:
     packages = {name: version(name) for name in ("bitlathe", "torch", "transformers")}
     return packages | {
-        f"{p.kind} {p.name}": p.distribution for p in plugins if p.kind != "listener"
+        f"{p.kind} {p.name}": p.distribution for p in plugins if p.kind not in PASSING_KINDS
     }

@@ -1,14 +1,16 @@
 """The core's own flags, which are also the keyword arguments of `quantize` and `plan`."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import ByteSize, Field
+from pydantic import ByteSize, Field, model_validator
 
 from bitlathe.manifest import Options
 
 DEFAULT_ALGORITHM = "lathe"
 BEST_EFFORT_ALGORITHM = "autoround"
 DEFAULT_FORMAT = "auto_round"
+DEFAULT_ALLOCATOR = "fisher"
+DEFAULT_RUNTIMES = ("transformers", "vLLM")
 
 
 def _flag(panel: str, metavar: str | None, text: str, default: Any = None) -> Any:
@@ -22,12 +24,15 @@ class Settings(Options):
         "A recipe or quantization config, or a quantized model's folder or Hub id.",
     )
     algo: str | None = _flag("Method", "NAME", f"The algorithm. Default: {DEFAULT_ALGORITHM}.")
-    format: str | None = _flag("Method", "NAME", f"The format. Default: {DEFAULT_FORMAT}.")
+    format: str | None = _flag(
+        "Method", "NAME", f"The format, or several joined by commas. Default: {DEFAULT_FORMAT}."
+    )
     observer: str | None = _flag("Method", "NAME", "Chooses scales. Default: the algorithm's own.")
     effort: Literal["quick", "standard", "best"] | None = _flag(
         "Method", None, "Picks the sample count and the tuning. Default: standard."
     )
 
+    scheme: str | None = _flag("Scheme", "NAME", "A preset, such as W4A16, W2A16G64 or W4A16_ASYM.")
     bits: int | None = _flag("Scheme", "N", "Bits per weight. Default: 4.")
     group_size: int | None = _flag(
         "Scheme", "N", "Columns per scale; -1 for all. Default: the largest of 128, 64, 32 to fit."
@@ -41,6 +46,18 @@ class Settings(Options):
         "Scheme", "RULE", "Such as self_attn:bits=8. The keys are bits, group_size and asym.", []
     )
     lm_head: bool | None = _flag("Scheme", None, "Quantize an untied output layer too.")
+
+    target_bits: float | None = _flag(
+        "Budget", "X", "Choose schemes that average this many bits a weight, scales included."
+    )
+    target_size: ByteSize | None = _flag("Budget", "SIZE", "Or fit all the weights in this size.")
+    allocator: str | None = _flag("Budget", "NAME", f"Chooses them. Default: {DEFAULT_ALLOCATOR}.")
+    runtime: list[str] = _flag(
+        "Budget",
+        "NAME",
+        f"Offer only what it loads. Default: {' and '.join(DEFAULT_RUNTIMES)}.",
+        [],
+    )
 
     dataset: Any = _flag(
         "Calibration", "SOURCE", "A data file or Hub data set. Default: the built-in corpus."
@@ -62,3 +79,16 @@ class Settings(Options):
     trust_remote_code: bool = _flag("Run", None, "Run the model's own Python files.", False)
     disable: list[str] = _flag("Run", "NAME", "Leave out an adapter or listener.", [])
     force: bool = _flag("Run", None, "Go on although runtimes would refuse the result.", False)
+
+    @property
+    def has_budget(self) -> bool:
+        return self.target_bits is not None or self.target_size is not None
+
+    @model_validator(mode="after")
+    def _one_way_to_say_each_thing(self) -> Self:
+        sizes = [self.bits or self.scheme, self.target_bits, self.target_size]
+        if sum(size is not None for size in sizes) > 1:
+            raise ValueError("give only one of --bits, --target-bits and --target-size")
+        if (self.allocator or self.runtime) and not self.has_budget:
+            raise ValueError("--allocator and --runtime need --target-bits or --target-size")
+        return self

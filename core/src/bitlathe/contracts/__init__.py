@@ -3,14 +3,22 @@
 from bitlathe.contracts._bitstream import pack_bits, unpack_bits
 from bitlathe.contracts._block import Block, Layer, Sample, Stage, Statistics
 from bitlathe.contracts._layout import LayerCall, LayerSpec, Layout, Slot
-from bitlathe.contracts._plan import Plan, PlannedLayer, Runtime
+from bitlathe.contracts._plan import Choice, Plan, PlannedLayer, Runtime
 from bitlathe.contracts._products import product
 from bitlathe.contracts._recipe import Dialect, Reading, Recipe, Rule
 from bitlathe.contracts._results import Quality, Result, Verification
-from bitlathe.contracts._weights import Grid, GridLimits, QuantizedWeight, Scheme, TensorSpec
+from bitlathe.contracts._weights import (
+    Grid,
+    GridLimits,
+    QuantizedWeight,
+    Scheme,
+    StoredTensors,
+    TensorSpec,
+)
 
 __all__ = [
     "Block",
+    "Choice",
     "Dialect",
     "Grid",
     "GridLimits",
@@ -32,6 +40,7 @@ __all__ = [
     "Slot",
     "Stage",
     "Statistics",
+    "StoredTensors",
     "TensorSpec",
     "Verification",
     "pack_bits",

@@ -1,13 +1,17 @@
 """What an algorithm sees of the model: one block at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from bitlathe.contracts._weights import Grid, GridLimits, QuantizedWeight, Scheme
+
+Item = TypeVar("Item")
+Outcome = TypeVar("Outcome")
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +39,7 @@ class Sample:
 
 
 class Statistics(ABC):
-    """Sums over calibration tokens. Keep them all in `totals`."""
+    """Sums over calibration tokens. Keep them all in `totals`, which processes add up."""
 
     totals: dict[str, Tensor]
 
@@ -67,6 +71,8 @@ class Block(ABC):
     generator: torch.Generator
     """A CPU generator seeded for this block alone, so that a resumed run repeats exactly."""
     batch_count: int
+    processes: int
+    """How many processes run this code in step. Each one sees the same values from every method."""
 
     @abstractmethod
     def observe(self, weight: Tensor, scheme: Scheme, importance: Tensor | None = None) -> Grid:
@@ -101,6 +107,13 @@ class Block(ABC):
     @abstractmethod
     def reference_output(self, batch: int) -> Tensor:
         """What the float block gives in the float model."""
+
+    @abstractmethod
+    def map(self, function: Callable[[Item], Outcome], items: Sequence[Item]) -> list[Outcome]:
+        """`function` of each item, with the work shared out among the processes.
+
+        `function` may call only `observe` and `note`, and what it returns must be picklable.
+        """
 
     @abstractmethod
     def note(self, message: str, layer: str | None = None) -> None:

@@ -26,7 +26,7 @@ class LayerSpec:
     disk_name: str
     """Its name under the source checkpoint's prefixes."""
     source_name: str | None = None
-    """The name of its own tensor in the source, less `.weight`, if it has one."""
+    """The name, less `.weight`, under which transformers loads it as a tensor of its own."""
     shape: tuple[int, int]
     """[out, in]."""
     weight: Slot
@@ -77,6 +77,8 @@ class Layout:
     head: str | None
     sources: dict[str, list[str]]
     """For each parameter, the source tensors that it is made from."""
+    destination: Callable[[str], str | None]
+    """The parameter that transformers would load a stored tensor of this name into."""
     unloaded: list[str] = field(default_factory=list)
     """Source matrices that the model class does not load, less `.weight`. They are copied."""
     run_layers: Callable[[Sequence[LayerCall]], list[list[Tensor]]] = _not_running

@@ -1,7 +1,9 @@
 """A recipe resolved against one model."""
 
+import shlex
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
@@ -16,6 +18,8 @@ class PlannedLayer:
     scheme: Scheme | None
     """None keeps it in float."""
     reason: str
+    rule: Rule | None = None
+    """The rule that gave it its scheme, if any."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,9 @@ class Runtime:
     usage: str
     """How to load it. `{folder}` stands for the checkpoint as a Python string, and
     `{shell_folder}` as a shell word."""
+
+    def usage_for(self, folder: str) -> str:
+        return self.usage.format(folder=repr(folder), shell_folder=shlex.quote(folder))
 
     @classmethod
     def transformers(
@@ -47,9 +54,20 @@ class Runtime:
         return cls("SGLang", refusal, "python -m sglang.launch_server --model-path {shell_folder}")
 
 
+@dataclass(frozen=True)
+class Choice:
+    """Layers that must share a scheme, and the schemes that they may have."""
+
+    layers: tuple[str, ...]
+    sizes: dict[Scheme, int]
+    """The bytes that the layers take together, with their scales and zero points."""
+
+
 @dataclass(eq=False, kw_only=True)
 class Plan:
     model: str
+    source_folder: Path
+    """The source's files. Its tokenizer and other side files are there once a run has started."""
     recipe: Recipe
     layout: Layout
     layers: list[PlannedLayer]

@@ -10,10 +10,19 @@ from bitlathe.contracts._plan import Plan, Runtime
 class Result:
     output: Path
     plan: Plan
+    format: str
+    source: str | None
+    """The float model that it was made from, if that is known."""
     calibration_tokens: int
     tokens_per_expert: dict[str, int]
     notes: dict[str, list[str]]
     """Each fallback or the like, with the layers that it applied to."""
+    weight_errors: dict[str, float]
+    """For each layer, the norm of the change in its weight as a share of the weight's norm."""
+    seconds: dict[str, float]
+    """Time by phase. Blocks that an earlier attempt finished count with the time they took."""
+    others: tuple["Result", ...] = ()
+    """The other formats, if the run wrote several."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,8 @@ class Quality:
     kl_divergence: float
     """The mean over tokens of KL(source || quantized), in nats."""
     top1_agreement: float
+    block_errors: dict[str, float]
+    """After each block, how far the hidden state is from the source's, as a share of its norm."""
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -54,11 +55,21 @@ class GridLimits:
     scale_dtype: torch.dtype = torch.float16
     signed_scales: bool = True
     lowest_zero: int = 0
+    also_float16: bool = False
+    """Whether float16 must hold the scales too, as when one run writes several formats."""
+
+    @property
+    def scale_range(self) -> tuple[float, float]:
+        """The smallest and the largest magnitude of a scale."""
+        if self.also_float16 and self.scale_dtype != torch.float16:
+            return 1e-5, 2.0**15
+        return 1e-5 if self.scale_dtype == torch.float16 else 1e-8, torch.finfo(
+            self.scale_dtype
+        ).max
 
     def round_scales(self, scales: Tensor) -> Tensor:
         """Round to the stored type, keeping the sign and staying clear of zero and infinity."""
-        floor = 1e-5 if self.scale_dtype == torch.float16 else 1e-8
-        magnitude = scales.abs().clamp(floor, torch.finfo(self.scale_dtype).max)
+        magnitude = scales.abs().clamp(*self.scale_range)
         return torch.where(scales < 0, -magnitude, magnitude).to(self.scale_dtype).float()
 
     def cover(self, low: Tensor, high: Tensor, scheme: Scheme) -> Grid:
@@ -124,3 +135,11 @@ class TensorSpec:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+class StoredTensors(Protocol):
+    """A checkpoint's tensors, read one at a time."""
+
+    def specs(self) -> dict[str, TensorSpec]: ...
+
+    def read(self, name: str) -> Tensor: ...

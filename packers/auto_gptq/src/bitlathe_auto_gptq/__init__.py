@@ -17,8 +17,12 @@ MANIFEST = PackerManifest(
     implementation="bitlathe_auto_gptq._packer:AutoGptq",
     options=AutoGptqOptions,
     quant_method="gptq",
-    # A zero point of 0 has no safe encoding once one is subtracted.
-    capabilities=Capabilities(
-        bits=(2, 3, 4, 8), group_index=True, lowest_zero=1, shape_multiples=(32, 32)
+    config_files=("quantize_config.json",),
+    capabilities=lambda options: Capabilities(
+        bits=(2, 3, 4, 8),
+        group_index=True,
+        # A zero point of 0 has no safe encoding once one is subtracted.
+        lowest_zero=int(options.checkpoint_format == "gptq"),
+        shape_multiples=(32, 32),
     ),
 )

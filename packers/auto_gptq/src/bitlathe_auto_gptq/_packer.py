@@ -25,10 +25,6 @@ class AutoGptq:
         return write_config(plan, self.options.checkpoint_format)
 
     @hookimpl
-    def bitlathe_name_config_files(self) -> list[str]:
-        return ["quantize_config.json"]
-
-    @hookimpl
     def bitlathe_describe_tensors(
         self, shape: tuple[int, int], scheme: Scheme
     ) -> dict[str, TensorSpec]:

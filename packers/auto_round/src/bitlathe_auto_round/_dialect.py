@@ -7,10 +7,15 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from bitlathe.contracts import Dialect, Reading, Recipe, Rule
+from bitlathe_auto_awq import dialect as awq
 from bitlathe_auto_gptq import dialect as gptq
 
 _WHERE = "in its AutoRound settings"
-_GPTQ_FORMAT_KEYS = ("dynamic", "modules_in_block_to_quantize", "lm_head", "checkpoint_format")
+# AutoRound also writes configs of other formats, whose own dialects read these keys.
+_FORMAT_KEYS = {
+    "gptq": ("dynamic", "modules_in_block_to_quantize", "lm_head", "checkpoint_format"),
+    "awq": ("modules_to_not_convert", "version", "zero_point"),
+}
 _REGEX_CHARACTERS = re.compile(r"[*+?^$()\[\]{}|\\]")
 
 
@@ -85,27 +90,33 @@ def recognises(document: Mapping[str, Any]) -> bool:
 
 
 def read(document: Mapping[str, Any]) -> Reading:
-    as_gptq = str(document.get("quant_method")).lower() == "gptq"
-    layout_keys = {k: document[k] for k in _GPTQ_FORMAT_KEYS if as_gptq and k in document}
+    method = str(document.get("quant_method", "auto-round")).lower()
+    as_gptq, as_awq = method == "gptq", method == "awq"
+    layout_keys = {k: document[k] for k in _FORMAT_KEYS.get(method, ()) if k in document}
     config = _Config.parse({k: v for k, v in document.items() if k not in layout_keys}, _WHERE)
     notes = Dialect.settle([config, *config.extra_config.values()])
     options, scope = _tuning_options(config), _scope(config)
     rules, lm_head = _overrides(config), False
-    if as_gptq:
+    if as_awq:
+        rules += awq.read(layout_keys).recipe.rules
+    elif as_gptq:
         borrowed = gptq.read(layout_keys).recipe
         rules, lm_head = rules + list(borrowed.rules), borrowed.lm_head
         scope = scope if borrowed.quantize_unmatched else []
         options["checkpoint_format"] = borrowed.options["checkpoint_format"]
-    elif (packing := (config.packing_format or "").lower()) == "auto_round":
+    elif (packing := (config.packing_format or "").lower()) in (
+        "auto_round",
+        "auto_round:auto_awq",
+    ):
         options["packing_format"] = packing
-    elif packing not in ("", "auto_round:auto_gptq") or "round" not in config.quant_method.lower():
+    elif packing not in ("", "auto_round:auto_gptq") or "round" not in method:
         asked = packing or config.quant_method
         notes.append(f"No installed packer writes {asked}; the auto_round format takes its place.")
     if config.enable_alg_ext:
         notes.append("enable_alg_ext runs as --warm-start, which serves the same purpose.")
     fields = {
         "algorithm": "autoround",
-        "format": "auto_gptq" if as_gptq else "auto_round",
+        "format": f"auto_{method}" if as_gptq or as_awq else "auto_round",
         "options": options,
         "bits": config.bits,
         "group_size": config.group_size or 128,

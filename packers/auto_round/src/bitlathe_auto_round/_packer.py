@@ -7,10 +7,12 @@ from torch import Tensor
 from bitlathe.contracts import Plan, QuantizedWeight, Reading, Runtime, Scheme, TensorSpec
 from bitlathe.errors import ModelError, RecipeError
 from bitlathe.hooks import hookimpl
+from bitlathe_auto_awq import tensors as awq
 from bitlathe_auto_gptq import tensors as layout
 from bitlathe_auto_round import AutoRoundFormatOptions, _dialect
 
 _PORTABLE = "auto_round:auto_gptq"
+_AWQ = "auto_round:auto_awq"
 _ZERO_OFFSETS = {_PORTABLE: 1, "auto_round:gptq": 1, "auto_round": 0, "auto_round:gptqmodel": 0}
 
 
@@ -26,7 +28,8 @@ class AutoRoundFormat:
     @hookimpl
     def bitlathe_write_config(self, plan: Plan) -> dict[str, Any]:
         symmetric = all(scheme.symmetric for scheme in plan.schemes)
-        packing = self.options.packing_format or (_PORTABLE if symmetric else "auto_round")
+        asymmetric = "auto_round" if _awq_fault(plan) else _AWQ
+        packing = self.options.packing_format or (_PORTABLE if symmetric else asymmetric)
         if packing == _PORTABLE and not symmetric:
             raise RecipeError(
                 f"{_PORTABLE} is for symmetric layers: use --packing-format auto_round."
@@ -40,13 +43,11 @@ class AutoRoundFormat:
         return config | {"extra_config": extra} if (extra := _exceptions(plan)) else config
 
     @hookimpl
-    def bitlathe_name_config_files(self) -> list[str]:
-        return ["quantization_config.json"]
-
-    @hookimpl
     def bitlathe_describe_tensors(
         self, shape: tuple[int, int], scheme: Scheme, config: Mapping[str, Any]
     ) -> dict[str, TensorSpec]:
+        if _is_awq(config):
+            return awq.describe(shape, scheme)
         _zero_offset(config)
         return layout.describe(shape, scheme, with_index=False)
 
@@ -54,6 +55,8 @@ class AutoRoundFormat:
     def bitlathe_pack(
         self, weight: QuantizedWeight, config: Mapping[str, Any]
     ) -> dict[str, Tensor]:
+        if _is_awq(config):
+            return awq.pack(weight)
         return layout.pack(weight, _zero_offset(config), with_index=False)
 
     @hookimpl
@@ -64,6 +67,8 @@ class AutoRoundFormat:
         scheme: Scheme,
         config: Mapping[str, Any],
     ) -> QuantizedWeight:
+        if _is_awq(config):
+            return awq.unpack(tensors, shape, scheme)
         return layout.unpack(tensors, shape, scheme, _zero_offset(config))
 
     @hookimpl
@@ -72,12 +77,25 @@ class AutoRoundFormat:
         odd = {spec.kind for spec, _ in plan.quantized} - {"Linear", "Conv1D"}
         refusal = f"auto-round does not replace layers of class {min(odd)}" if odd else None
         servers = plan.serving_fault
-        if not _zero_offset(config):
-            servers = "it refuses this format's asymmetric packing; try --format compressed_tensors"
+        packages = "auto-round gptqmodel" if _is_awq(config) else "auto-round"
+        if _is_awq(config):
+            refusal, servers = refusal or _awq_fault(plan), servers or _awq_fault(plan)
+        elif not _zero_offset(config):
+            servers = "it refuses the plain auto_round packing; try --format compressed_tensors"
         elif any(s.bits in (4, 8) and s.group_size not in (-1, 32, 64, 128) for s in plan.schemes):
             servers = "its kernels need a group size of -1, 32, 64 or 128"
-        transformers = Runtime.transformers(plan, refusal, "auto-round")
+        transformers = Runtime.transformers(plan, refusal, packages)
         return [transformers, Runtime.vllm(servers), Runtime.sglang(servers)]
+
+
+def _is_awq(config: Mapping[str, Any]) -> bool:
+    return config.get("packing_format") == _AWQ
+
+
+def _awq_fault(plan: Plan) -> str | None:
+    if any(s.bits != 4 or s.group_size not in (-1, 32, 64, 128) for s in plan.schemes):
+        return "its AWQ kernels need 4 bits, and a group size of -1, 32, 64 or 128"
+    return None
 
 
 def _zero_offset(config: Mapping[str, Any]) -> int:

@@ -16,25 +16,14 @@ _FAST = {"contract", "nnan", "nsz", "reassoc"}
 def step_compiled(layer: Any, gradient: Tensor, rate: float, clip_rate: float) -> None:
     limits, scheme = layer.limits, layer.scheme
     number = torch.finfo(limits.scale_dtype)
-    floor = float(limits.round_scales(torch.zeros(1)))
-    tensors = (
-        *(
-            gradient,
-            layer.weight,
-            layer.offsets,
-            layer.base,
-            layer.clips,
-            layer.scales,
-            layer.zeros,
-        ),
-        layer.quantized.detach().view_as(gradient),
-    )
+    tuned = layer.offsets, layer.base, layer.clips, layer.scales, layer.zeros
+    tensors = gradient, layer.weight, *tuned, layer.quantized.detach().view_as(gradient)
     sizes = rate, clip_rate, layer.widest, scheme.max_code, limits.lowest_zero
     _step(
         *(tensor.numpy() for tensor in tensors),
         *(np.float32(size) for size in sizes),
         layer.fixed_zeros,
-        (floor, number.max, number.eps, number.smallest_normal),
+        (*limits.scale_range, number.eps, number.smallest_normal),
     )
 
 

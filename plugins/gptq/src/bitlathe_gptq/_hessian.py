@@ -80,22 +80,25 @@ def factorize(
     block: Block, hessians: Mapping[Group, Hessian], damp: float, reorder: bool
 ) -> Factor:
     """Damp and factor the Hessians, which are used up. `reorder` puts busy columns first."""
-    orders, lowers = [], []
-    for group, statistics in hessians.items():
-        hessian, tokens = statistics.totals.pop("hessian"), int(statistics.totals["tokens"])
-        size, name = len(hessian), group[0].name
-        order = torch.arange(size, device=hessian.device)
+
+    def one(group: Group) -> tuple[Tensor, Tensor]:
+        totals, name = hessians[group].totals, group[0].name
+        hessian, tokens = totals.pop("hessian"), int(totals["tokens"])
+        order = torch.arange(len(hessian), device=hessian.device)
         if reorder:
             order = hessian.diagonal().argsort(descending=True, stable=True)
-        orders.append(order.flip(0))
-        hessian = _permuted(hessian, orders[-1])
+        hessian = _permuted(hessian, order := order.flip(0))
         # With fewer tokens than columns, most directions are unseen, not unimportant.
-        least = 1 - tokens / size
+        least = 1 - tokens / len(hessian)
         if tokens and least > damp:
             block.note("fewer calibration tokens than columns, so damping was raised", name)
-        lowers.append(_damped_factor(block, name, hessian, max(damp, least)))
-        del hessian
-    return Factor(torch.stack(orders), torch.stack(lowers) if len(lowers) > 1 else lowers[0][None])
+        return order, _damped_factor(block, name, hessian, max(damp, least))
+
+    if len(hessians) == 1:  # waiting for another process's factor would save nothing
+        order, lower = one(next(iter(hessians)))
+        return Factor(order[None], lower[None])
+    orders, lowers = zip(*block.map(one, list(hessians)), strict=True)
+    return Factor(torch.stack(orders), torch.stack(lowers))
 
 
 def _permuted(triangle: Tensor, order: Tensor) -> Tensor:

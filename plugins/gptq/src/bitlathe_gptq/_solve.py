@@ -8,6 +8,7 @@ The loss is the sum of L_jj^2 |v_j - Q_j|^2, so L_jj^2 is a column's importance 
 """
 
 from collections import defaultdict
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -35,16 +36,27 @@ def solve(
     for scheme, positions in members.items():
         rows = targets if len(members) == 1 else torch.cat([parts[p] for p in positions], 1)
         regrouped = regroup and scheme.group_size != -1
-        grids, indices = _choose_grids(block, rows, factor, scheme, regrouped)
-        codes = factor.restore(_sweep(block, rows, grids, indices, factor, scheme, block_size))
-        for item, (group, grid) in enumerate(zip(groups, grids, strict=True)):
-            stop = 0
+        # Rows are independent, so each process takes some.
+        work = partial(_solve_rows, block, factor, scheme, regrouped, block_size)
+        shares = block.map(work, rows.chunk(block.processes, 1))
+        codes, scales, zeros = (torch.cat([share[n] for share in shares], 1) for n in range(3))
+        for item, group in enumerate(groups):
+            index, stop = shares[0][3][item] if regrouped else None, 0
             for layer in (group[position] for position in positions):
-                own = slice(stop, stop := stop + len(layer.weight))
-                own_grid = Grid(grid.scales[own], grid.zeros[own])
-                index = indices[item] if regrouped else None
-                results[layer.name] = QuantizedWeight(codes[item, own], own_grid, scheme, index)
+                own = item, slice(stop, stop := stop + len(layer.weight))
+                grid = Grid(scales[own], zeros[own])
+                results[layer.name] = QuantizedWeight(codes[own], grid, scheme, index)
     return results
+
+
+def _solve_rows(
+    block: Block, factor: Factor, scheme: Scheme, regroup: bool, block_size: int, targets: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The codes, scales, zero points and group indices."""
+    grids, indices = _choose_grids(block, targets, factor, scheme, regroup)
+    codes = factor.restore(_sweep(block, targets, grids, indices, factor, scheme, block_size))
+    scales, zeros = torch.stack([g.scales for g in grids]), torch.stack([g.zeros for g in grids])
+    return codes, scales, zeros, indices
 
 
 def _choose_grids(

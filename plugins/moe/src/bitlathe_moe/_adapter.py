@@ -62,11 +62,14 @@ def _describe_experts(layout: Layout, name: str, experts: Any) -> None:
             weight = Slot(f"{name}.{fused}", _part(expert, rows, experts.is_transposed))
             bias = Slot(f"{name}.{fused}_bias", _part(expert, rows, False))
             candidates = [f"{on_disk}.{expert}.{end}" for end in (leaf, _NUMBERED_NAMES[leaf])]
+            merged = [c for c in candidates if f"{c}.weight" in stored] or [
+                c for c in candidates if layout.destination(f"{c}.weight") == weight.parameter
+            ]
             height, width = weight.view(getattr(experts, fused)).shape
             layout.layers[f"{name}.{expert}.{leaf}"] = LayerSpec(
                 name=f"{name}.{expert}.{leaf}",
                 disk_name=candidates[0],
-                source_name=next((c for c in candidates if f"{c}.weight" in stored), None),
+                source_name=next(iter(merged), None),
                 shape=(height, width),
                 weight=weight,
                 bias=bias if experts.has_bias else None,

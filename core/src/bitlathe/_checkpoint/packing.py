@@ -1,0 +1,78 @@
+"""Pack a quantized weight, and prove that it unpacks to the same weight."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bitlathe._model.model import is_finite
+from bitlathe._plan.contents import PackedLayer
+from bitlathe._plan.target import Target
+from bitlathe.contracts import Grid, GridLimits, QuantizedWeight, Scheme, TensorSpec
+from bitlathe.errors import PluginError
+
+
+def pack_layer(target: Target, layer: PackedLayer, weight: QuantizedWeight) -> dict[str, Tensor]:
+    """The layer's tensors, by their full names."""
+    name, index = layer.spec.name, weight.group_index
+    grid = Grid(weight.grid.scales.cpu(), weight.grid.zeros.cpu())
+    weight = QuantizedWeight(
+        weight.codes.cpu(), grid, layer.scheme, None if index is None else index.cpu()
+    )
+
+    tensors = target.plugins.call(
+        "pack", weight=weight, limits=target.plan.limits, config=target.config
+    )
+    if {k: TensorSpec(tuple(t.shape), t.dtype) for k, t in tensors.items()} != layer.tensors:
+        raise PluginError(f"The {target.packer} failed: {name} is not packed as it described.")
+    if not same_weight(unpack_layer(target, layer, tensors), weight):
+        raise PluginError(f"The {target.packer} failed: {name} does not unpack to what was packed.")
+    return {f"{layer.stored_name}.{suffix}": tensor for suffix, tensor in tensors.items()}
+
+
+def unpack_layer(
+    target: Target, layer: PackedLayer, tensors: Mapping[str, Tensor]
+) -> QuantizedWeight:
+    weight: QuantizedWeight = target.plugins.call(
+        "unpack", tensors=tensors, shape=layer.spec.shape, scheme=layer.scheme, config=target.config
+    )
+    return weight
+
+
+def same_weight(one: QuantizedWeight, other: QuantizedWeight) -> bool:
+    pairs = [
+        (one.codes, other.codes),
+        (one.grid.scales, other.grid.scales),
+        (one.grid.zeros, other.grid.zeros),
+        (one.column_groups(), other.column_groups()),
+    ]
+    return all(torch.equal(*pair) for pair in pairs)
+
+
+def result_fault(
+    result: Any, shape: tuple[int, int], scheme: Scheme, limits: GridLimits, regroups: bool
+) -> str | None:
+    """What keeps a format with these limits from holding `result`."""
+    if not isinstance(result, QuantizedWeight):
+        return "is missing"
+    (rows, columns), scales, zeros = shape, result.grid.scales, result.grid.zeros
+    if result.scheme != scheme or result.codes.shape != (rows, columns):
+        return "has another scheme or shape than planned"
+    if not scales.shape == zeros.shape == (rows, scheme.groups(columns)):
+        return "has a grid of the wrong shape"
+    if result.codes.dtype != torch.uint8 or int(result.codes.max()) > scheme.max_code:
+        return f"has codes that are not uint8 values up to {scheme.max_code}"
+    if not is_finite(scales):
+        return "has a scale that is NaN or infinite"
+    for dtype in [limits.scale_dtype] + [torch.float16] * limits.also_float16:
+        if not torch.equal(scales, scales.to(dtype).to(scales.dtype)):
+            return f"has scales that are not rounded to {dtype}"
+    if not limits.signed_scales and bool((scales < 0).any()):
+        return "has negative scales, which this run rules out"
+    span = [scheme.midpoint] * 2 if scheme.symmetric else [limits.lowest_zero, scheme.max_code]
+    if int(zeros.min()) < span[0] or int(zeros.max()) > span[1]:
+        return f"has zero points outside {span}"
+    if result.group_index is not None and not regroups:
+        return "has a group index, which its manifest does not declare"
+    return None

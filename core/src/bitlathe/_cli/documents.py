@@ -1,0 +1,48 @@
+"""Plans and results as JSON."""
+
+from collections import defaultdict
+from dataclasses import asdict
+from typing import Any
+
+from bitlathe.contracts import Plan, Result, Runtime
+
+
+def of_plan(plan: Plan) -> dict[str, Any]:
+    groups = defaultdict(list)
+    for layer in plan.layers:
+        groups[layer.scheme, layer.reason].append(layer.spec)
+    return {
+        "model": plan.model,
+        "recipe": plan.recipe.model_dump(mode="json"),
+        "groups": [
+            {
+                "scheme": scheme and asdict(scheme),
+                "reason": reason,
+                "weights": sum(spec.size for spec in specs),
+                "layers": [spec.name for spec in specs],
+            }
+            for (scheme, reason), specs in groups.items()
+        ],
+        "patterns": [{"pattern": rule.pattern, "matches": count} for rule, count in plan.matches],
+        "runtimes": of_runtimes(plan.runtimes),
+        **{
+            name: getattr(plan, name)
+            for name in (
+                *("tensor_parallel_sizes", "source_bytes", "output_bytes", "bits_per_weight"),
+                *("quantized_share", "peak_memory", "notes", "problems"),
+            )
+        },
+    }
+
+
+def of_result(result: Result) -> dict[str, Any]:
+    return {
+        **vars(result),
+        "output": str(result.output),
+        "plan": of_plan(result.plan),
+        "others": [of_result(other) for other in result.others],
+    }
+
+
+def of_runtimes(runtimes: list[Runtime]) -> list[dict[str, Any]]:
+    return [{"name": r.name, "loads": not r.refusal, "refusal": r.refusal} for r in runtimes]

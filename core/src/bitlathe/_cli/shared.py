@@ -1,0 +1,39 @@
+"""The flags and the error handling that commands have in common."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+
+from bitlathe.errors import BitlatheError
+
+Debug = Annotated[bool, typer.Option("--debug", help="Show a traceback on failure.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else.")]
+RANK = os.environ.get("RANK", "0") if os.environ.get("WORLD_SIZE", "1") != "1" else "0"
+
+
+def print_json(document: Any) -> None:
+    if RANK == "0":
+        print(json.dumps(document, indent=2))
+
+
+@contextmanager
+def reported(debug: bool, after_interrupt: str = "") -> Iterator[None]:
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        if debug:
+            raise
+        if isinstance(error, KeyboardInterrupt):
+            print(f"Interrupted.{after_interrupt}", file=sys.stderr)
+            raise typer.Exit(130) from None
+        unexpected = f"{type(error).__name__}: {error} (--debug shows the traceback)"
+        title = "Error" if RANK == "0" else f"Error in process {RANK}"
+        print(
+            f"{title}: {error if isinstance(error, BitlatheError) else unexpected}", file=sys.stderr
+        )
+        raise typer.Exit(1) from None

@@ -1,0 +1,170 @@
+"""Turn a size budget into the choices that an allocator may make, and its answer into rules."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+from bitlathe._plan.target import Target
+from bitlathe._recipe.merge import Request
+from bitlathe._recipe.settings import DEFAULT_RUNTIMES
+from bitlathe.contracts import Choice, Plan, PlannedLayer, Rule, Scheme
+from bitlathe.errors import RecipeError
+from bitlathe.manifest import Capabilities
+
+_GROUP_SIZES = (32, 64, 128, -1)
+# More than a tensor's entry in a file's header and index takes.
+_HEADER_BYTES = 200
+
+Layers = list[PlannedLayer]
+
+
+@dataclass(frozen=True)
+class Budget:
+    choices: list[Choice]
+    size: int
+    """The bytes that the choices may take together."""
+    runtimes: set[str]
+    """Those that must load the result."""
+    text: str
+
+
+def make_budget(request: Request, targets: list[Target], capabilities: Capabilities) -> Budget:
+    """Also sets the first plan's sizes to what the budget allows."""
+    settings, target, plan = request.settings, targets[0], targets[0].plan
+    offers = _Offers(request, targets, capabilities)
+    choices = offers.choices()
+    if all(len(choice.sizes) == 1 for choice in choices):
+        raise RecipeError(
+            "The rules, the format and its runtimes leave a budget nothing to choose."
+        )
+
+    weights = sum(layer.spec.size for layer in target.packed)
+    sizes = {p.spec.name: sum(t.nbytes for t in p.tensors.values()) for p in target.packed}
+    fixed = sum(sizes.values()) - sum(sizes[name] for c in choices for name in c.layers)
+    least, most = (fixed + sum(end(c.sizes.values()) for c in choices) for end in (min, max))
+    rest = plan.output_bytes - sum(sizes.values())
+    headers = _HEADER_BYTES * len(target.tensors)
+    if settings.target_bits is not None:
+        allowed, text = int(settings.target_bits * weights / 8), f"{settings.target_bits:g} bits"
+    else:
+        assert settings.target_size is not None
+        allowed, text = settings.target_size - rest - headers, f"{settings.target_size} bytes"
+    if allowed < least:
+        raise RecipeError(
+            f"No schemes fit a budget of {text}. The smallest possible is --target-bits "
+            f"{math.ceil(800 * least / weights) / 100:g}, or --target-size "
+            f"{math.ceil((least + rest + headers) / 1e4) / 100:.2f}MB."
+        )
+    used = min(allowed, most)
+    plan.output_bytes, plan.bits_per_weight = rest + used, 8 * used / weights
+    plan.notes.append(
+        f"The run measures the model first, then replaces the schemes of {len(choices)} sets of "
+        f"layers to fit the budget, among those that load in {', '.join(sorted(offers.runtimes))}."
+    )
+    return Budget(choices, allowed - fixed, offers.runtimes, text)
+
+
+def as_rules(plan: Plan, choices: Sequence[Choice], schemes: Sequence[Scheme]) -> list[Rule]:
+    rules = {}
+    for choice, scheme in zip(choices, schemes, strict=True):
+        for spec in (plan.layout.layers[name] for name in choice.layers):
+            whole_set = spec.fused_into if spec.is_expert else None
+            pattern = rf"^{re.escape(whole_set)}\." if whole_set else spec.name
+            rules[pattern] = Rule(
+                pattern=pattern,
+                match="regex" if whole_set else "name",
+                bits=scheme.bits,
+                group_size=scheme.group_size,
+                symmetric=scheme.symmetric,
+            )
+    return list(rules.values())
+
+
+class _Offers:
+    """Finds what runtimes load by asking the packers about plans with one scheme changed."""
+
+    def __init__(self, request: Request, targets: list[Target], capabilities: Capabilities) -> None:
+        self._targets, self._capabilities = targets, capabilities
+        self._fixed_group_size = request.recipe.group_size
+        self._size = cache(self._ask_size)
+        loading = {r.name for target in targets for r in target.plan.runtimes if not r.refusal}
+        known = {name.lower(): name for name in loading}
+        if unknown := [name for name in request.settings.runtime if name.lower() not in known]:
+            raise RecipeError(
+                f"--runtime {unknown[0]} is not among those that load this model in this format: "
+                f"{', '.join(sorted(loading)) or 'none'}."
+            )
+        named = {known[name.lower()] for name in request.settings.runtime}
+        self.runtimes = named or loading.intersection(DEFAULT_RUNTIMES) or loading
+
+    def choices(self) -> list[Choice]:
+        sets, kinds = defaultdict(list), defaultdict(list)
+        for layer in self._targets[0].plan.layers:
+            if layer.scheme and layer.spec.block:
+                sets[layer.spec.fused_into or layer.spec.name].append(layer)
+        for name, layers in sets.items():
+            shapes = tuple(layer.spec.shape for layer in layers)
+            kinds[re.sub(r"\d+", "", name), shapes, *self._candidates(layers)].append(layers)
+        found = []
+        for alike in kinds.values() if self._capabilities.mixed_schemes else ():
+            # Some runtimes need one scheme for a kind of layer in all blocks, or for all layers.
+            if len(schemes := self._loadable(alike[0])) == 1 and len(alike) > 1:
+                alike = [[layer for layers in alike for layer in layers]]
+                schemes = self._loadable(alike[0])
+            found += [self._choice(layers, schemes) for layers in alike]
+        if any(len(choice.sizes) > 1 for choice in found):
+            return found
+        everything = [layer for layers in sets.values() for layer in layers]
+        return [self._choice(everything, self._loadable(everything))] if everything else []
+
+    def _candidates(self, layers: Layers) -> list[Scheme]:
+        rules = {layer.rule for layer in layers if layer.rule}
+        widths = {layer.spec.shape[1] for layer in layers}
+        symmetries = {layer.scheme.symmetric for layer in layers if layer.scheme}
+        offered = self._capabilities.group_sizes or _GROUP_SIZES
+        pinned = {rule.group_size for rule in rules if rule.group_size}
+        return [
+            Scheme(bits, size, symmetric)
+            for symmetric in symmetries
+            for bits in self._capabilities.bits
+            for size in pinned or ([self._fixed_group_size] if self._fixed_group_size else offered)
+            if all(rule.bits in (None, bits) for rule in rules)
+            if all(width % size == 0 for width in widths)
+            if len(symmetries) == 1 and len(pinned) <= 1
+        ]
+
+    def _loadable(self, layers: Layers) -> list[Scheme]:
+        schemes = [s for s in self._candidates(layers) if self._loads(layers, s)]
+        if len({layer.scheme for layer in layers}) > 1 and not schemes:
+            raise RecipeError(f"{layers[0].spec.name} must share a scheme with layers that differ.")
+        return schemes or [layer.scheme for layer in layers[:1] if layer.scheme]
+
+    def _loads(self, layers: Layers, scheme: Scheme) -> bool:
+        changed = {layer.spec for layer in layers}
+        for target in self._targets:
+            tried = [
+                replace(p, scheme=scheme) if p.spec in changed else p for p in target.plan.layers
+            ]
+            plan = replace(target.plan, layers=tried, notes=[])
+            try:
+                config = target.plugins.call("write_config", plan=plan)
+            except RecipeError:
+                return False
+            needed = self.runtimes & {r.name for r in target.plan.runtimes if not r.refusal}
+            runtimes = target.plugins.call("check_runtimes", plan=plan, config=config) or []
+            if any(runtime.refusal and runtime.name in needed for runtime in runtimes):
+                return False
+        return True
+
+    def _choice(self, layers: Layers, schemes: list[Scheme]) -> Choice:
+        sizes = {s: sum(self._size(layer.spec.shape, s) for layer in layers) for s in schemes}
+        return Choice(tuple(layer.spec.name for layer in layers), sizes)
+
+    def _ask_size(self, shape: tuple[int, int], scheme: Scheme) -> int:
+        target = self._targets[0]
+        about = {"limits": target.plan.limits, "config": target.config}
+        specs = target.plugins.call("describe_tensors", shape=shape, scheme=scheme, **about)
+        return sum(spec.nbytes for spec in specs.values())

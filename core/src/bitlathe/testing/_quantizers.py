@@ -1,0 +1,125 @@
+"""Checks for the plugins that decide the weights: algorithms, observers and allocators."""
+
+import itertools
+from collections.abc import Generator
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from bitlathe._checkpoint.packing import result_fault
+from bitlathe._plugins.selection import Plugins
+from bitlathe.contracts import Block, Grid, GridLimits, QuantizedWeight, Scheme
+from bitlathe.hooks import hookimpl
+from bitlathe.testing._bench import Bench, contents, divergence, require
+
+# Clipping and tuning trade one error for another, so some slack is no fault.
+_SLACK = 2
+
+
+class _Witness:
+    """Rounds every layer plainly in place of the algorithm, or else watches the algorithm."""
+
+    def __init__(self, rounds: bool = False, stops: bool = False) -> None:
+        self._rounds, self._stops, self.changed = rounds, stops, False
+
+    @hookimpl(specname="bitlathe_quantize_block", tryfirst=True)
+    def bitlathe_round(self, block: Block) -> dict[str, QuantizedWeight] | None:
+        if not self._rounds:
+            return None
+        return {
+            n: _rounded(own.weight, own.scheme, block.limits) for n, own in block.layers.items()
+        }
+
+    @hookimpl(wrapper=True)
+    def bitlathe_quantize_block(self, block: Block) -> Generator[None, Any, Any]:
+        before = {name: layer.weight.clone() for name, layer in block.layers.items()}
+        results = yield
+        self.changed |= not all(block.layers[n].weight.equal(w) for n, w in before.items())
+        return results
+
+    @hookimpl
+    def bitlathe_block_finished(self) -> None:
+        if self._stops:
+            raise KeyboardInterrupt
+
+
+def _rounded(weight: torch.Tensor, scheme: Scheme, limits: GridLimits) -> QuantizedWeight:
+    grid = limits.cover(*scheme.grouped(weight).aminmax(dim=-1), scheme)
+    return QuantizedWeight.nearest(weight, grid, scheme)
+
+
+def _compare_with_rounding(bench: Bench, family: str, **scheme: Any) -> None:
+    model, witness = bench.model(family), _Witness()
+    own = divergence(bench.quantize(model, listeners=[witness], **scheme))
+    plain = divergence(bench.quantize(model, listeners=[_Witness(rounds=True)], **scheme))
+    require(not witness.changed, "it changes a layer's original weight")
+    require(own < _SLACK * plain, f"with {scheme} its KL is {own:.3g}, and rounding's {plain:.3g}")
+
+
+def _it_does_about_as_well_as_rounding(bench: Bench) -> None:
+    _compare_with_rounding(bench, "llama", bits=4, group_size=32, signed_scales=False)
+    _compare_with_rounding(bench, "llama", bits=3, group_size=-1, asym=True, layer="v_proj:bits=8")
+
+
+def _it_works_on_experts(bench: Bench) -> None:
+    _compare_with_rounding(bench, "mixtral", bits=4)
+
+
+def _it_resumes_to_the_same_bytes(bench: Bench) -> None:
+    model, output = bench.model(), bench.folder / "resumed"
+    with suppress(KeyboardInterrupt):
+        bench.quantize(model, output, listeners=[_Witness(stops=True)])
+    same = contents(bench.quantize(model, output)) == contents(bench.quantize(model))
+    require(same, "the bytes differ: keep no state between blocks, and draw from block.generator")
+
+
+def _its_grids_fit_every_format(bench: Bench) -> None:
+    plugins, weight = Plugins([bench.plugin]), torch.randn(32, 64)
+    weight[0], weight[1], weight[2], weight[3] = 0, weight[1].abs() + 1, -1, 1e-8 * weight[3]
+    formats = GridLimits(), GridLimits(torch.bfloat16, signed_scales=False, lowest_zero=1)
+    schemes = itertools.starmap(Scheme, itertools.product(range(2, 9), (32, -1), (True, False)))
+    for scheme, limits, importance in itertools.product(schemes, formats, (None, torch.ones(64))):
+        given = {
+            "weight": weight.clone(),
+            "scheme": scheme,
+            "limits": limits,
+            "importance": importance,
+        }
+        grid = plugins.call("observe", **given)
+        require(weight.equal(given["weight"]), "it changes the weight")  # type: ignore[arg-type]
+        require(isinstance(grid, Grid), "it returns no Grid")
+        result = QuantizedWeight.nearest(weight, grid, scheme)
+        fault = result_fault(result, (32, 64), scheme, limits, regroups=False)
+        require(not fault, f"for {scheme} within {limits}, its result {fault}")
+        require(bool(grid.scales.all()), f"for {scheme} it gives a scale of zero")
+        own, plain = (
+            r.dequantize().dist(weight) for r in (result, _rounded(weight, scheme, limits))
+        )
+        require(
+            bool(own < _SLACK * plain),
+            f"for {scheme} its error is {own / plain:.1f} times min-max's",
+        )
+
+
+def _it_serves_a_whole_run(bench: Bench) -> None:
+    _compare_with_rounding(bench, "llama", bits=4)
+
+
+def _it_spends_a_budget_well(bench: Bench) -> None:
+    model = bench.model()
+    small, large = (bench.quantize(model, target_bits=bits) for bits in (3.5, 6))
+    require(large.plan.bits_per_weight > 5, "it leaves much of a budget of 6 bits unused")
+    require(divergence(large) < divergence(small), "a larger budget gives no better model")
+    require(
+        contents(small) == contents(bench.quantize(model, target_bits=3.5)), "it does not repeat"
+    )
+
+
+ALGORITHM = [
+    _it_does_about_as_well_as_rounding,
+    _it_works_on_experts,
+    _it_resumes_to_the_same_bytes,
+]
+OBSERVER = [_its_grids_fit_every_format, _it_serves_a_whole_run]
+ALLOCATOR = [_it_spends_a_budget_well]

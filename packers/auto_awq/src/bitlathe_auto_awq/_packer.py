@@ -1,0 +1,77 @@
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from bitlathe.contracts import Plan, QuantizedWeight, Reading, Runtime, Scheme, TensorSpec
+from bitlathe.errors import RecipeError
+from bitlathe.hooks import hookimpl
+from bitlathe.manifest import Options
+from bitlathe_auto_awq import dialect
+from bitlathe_auto_awq import tensors as layout
+
+
+@dataclass(eq=False)
+class AutoAwq:
+    options: Options
+
+    @hookimpl
+    def bitlathe_read_config(self, document: Mapping[str, Any]) -> Reading | None:
+        return dialect.read(document) if dialect.recognises(document) else None
+
+    @hookimpl
+    def bitlathe_write_config(self, plan: Plan) -> dict[str, Any]:
+        if plan.quantizes_head:
+            raise RecipeError(
+                "The format auto_awq cannot declare a packed output layer. Use --format auto_round."
+            )
+        return {
+            "quant_method": "awq",
+            "version": "gemm",
+            "bits": 4,
+            "group_size": plan.main_scheme.group_size,
+            # Zero points are stored for symmetric layers too, and servers insist on this flag.
+            "zero_point": True,
+            "modules_to_not_convert": _float_layers(plan),
+        }
+
+    @hookimpl
+    def bitlathe_describe_tensors(
+        self, shape: tuple[int, int], scheme: Scheme
+    ) -> dict[str, TensorSpec]:
+        return layout.describe(shape, scheme)
+
+    @hookimpl
+    def bitlathe_pack(self, weight: QuantizedWeight) -> dict[str, Tensor]:
+        return layout.pack(weight)
+
+    @hookimpl
+    def bitlathe_unpack(
+        self, tensors: Mapping[str, Tensor], shape: tuple[int, int], scheme: Scheme
+    ) -> QuantizedWeight:
+        return layout.unpack(tensors, shape, scheme)
+
+    @hookimpl
+    def bitlathe_check_runtimes(self, plan: Plan) -> list[Runtime]:
+        """The servers' rules are those of their other 4-bit formats."""
+        everyone = None
+        if plan.main_scheme.group_size not in (-1, 32, 64, 128):
+            everyone = "its kernels need a group size of -1, 32, 64 or 128"
+        elif any(spec.kind != "Linear" for spec, _ in plan.quantized):
+            everyone = "it loads only Linear layers in this format; use --format auto_round"
+        refusal = everyone
+        if any(spec.is_expert for spec, _ in plan.quantized):
+            refusal = "it does not load packed experts in this format; use --format auto_round"
+        servers = everyone or plan.serving_fault
+        transformers = Runtime.transformers(plan, refusal, "gptqmodel")
+        return [transformers, Runtime.vllm(servers), Runtime.sglang(servers)]
+
+
+def _float_layers(plan: Plan) -> list[str]:
+    conflicts, names = plan.fused_conflicts, list(plan.layout.unloaded)
+    for spec in (layer.spec for layer in plan.layers if not layer.scheme):
+        # Servers know a block's experts by one name only.
+        as_set = spec.is_expert and spec.fused_into not in conflicts
+        names += [name.rsplit(".", 2)[0] if as_set else name for name in spec.spellings]
+    return list(dict.fromkeys(names))

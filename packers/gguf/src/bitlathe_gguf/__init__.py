@@ -1,0 +1,24 @@
+from typing import Literal
+
+from pydantic import Field
+
+from bitlathe.manifest import Capabilities, Options, PackerManifest
+
+
+class GgufOptions(Options):
+    gguf_embeddings: Literal["q8_0", "float"] = Field(
+        "q8_0", description="How to store the embeddings and a float output layer."
+    )
+
+
+MANIFEST = PackerManifest(
+    api_version=1,
+    summary="GGUF for llama.cpp: Q4_0 and Q8_0, for Llama, Mistral and Qwen models.",
+    implementation="bitlathe_gguf._packer:Gguf",
+    options=GgufOptions,
+    quant_method="gguf",
+    container="model.gguf",
+    capabilities=Capabilities(
+        bits=(4, 8), group_sizes=(32,), asymmetric=False, shape_multiples=(1, 32)
+    ),
+)

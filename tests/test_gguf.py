@@ -1,0 +1,171 @@
+"""GGUF files, as the gguf package, transformers and llama.cpp read them."""
+
+import json
+import shutil
+import subprocess
+
+import gguf
+import numpy as np
+import pytest
+import tiny
+import torch
+import transformers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+
+import bitlathe
+from bitlathe.errors import ModelError, RecipeError
+from bitlathe_gguf._tokenizer import SPLITTERS
+
+needs_llama_cpp = pytest.mark.skipif(
+    not shutil.which("llama-debug"), reason="llama.cpp is not on PATH"
+)
+TEXT = "The lathe's 1234 spindles turn,\n\n  and TurnAgain: don't stop (é, 日本)/\nat 56.7!"
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 1e4,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 16,
+}
+MODELS = [
+    ("llama", {}),
+    ("llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),
+    ("mistral", {"sliding_window": None}),
+    ("qwen2", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}}),
+    ("qwen3", {"head_dim": 64}),
+]
+
+
+def trained_tokenizer(splitter):
+    if splitter == "sentencepiece":
+        backend = Tokenizer(models.BPE(unk_token="<unk>"))
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+        backend.train_from_iterator(
+            TEXT[:40].split(),
+            trainers.BpeTrainer(special_tokens=["<unk>", "<s>", "</s>"], show_progress=False),
+        )
+        learnt = json.loads(backend.to_str())["model"]
+        tokens = [*learnt["vocab"], *(f"<0x{byte:02X}>" for byte in range(256))]
+        merges = [tuple(pair) for pair in learnt["merges"]]
+        return transformers.LlamaTokenizer(
+            vocab={t: n for n, t in enumerate(tokens)}, merges=merges
+        )
+    steps = next(steps for steps, name in SPLITTERS.items() if name == splitter)
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    # Trained without splitting, its merges span words, so a wrong split gives other tokens.
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    backend.train_from_iterator(
+        [TEXT], trainers.BpeTrainer(vocab_size=300, initial_alphabet=alphabet, show_progress=False)
+    )
+    first = {"ByteLevel": [], "Digits": [pre_tokenizers.Digits(individual_digits=True)]}.get(
+        steps[0]
+    )
+    last = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=first is not None)
+    first = [pre_tokenizers.Split(Regex(steps[0]), "isolated")] if first is None else first
+    backend.pre_tokenizer, backend.decoder = (
+        pre_tokenizers.Sequence([*first, last]),
+        decoders.ByteLevel(),
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>"
+    )
+
+
+def save(folder, family="llama", splitter="gpt-2", **changes):
+    tiny.build(family, vocab_size=384, **changes).save_pretrained(folder)
+    trained_tokenizer(splitter).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"bits": 8, "lm_head": True}, {"ignore": "self_attn"}], ids=str
+)
+def test_the_gguf_package_reads_our_weights(options, run, tmp_path):
+    source = save(tmp_path / "source", "qwen2")
+    result = run(source, format="gguf", algo="gptq", **options)
+    assert not list(result.output.glob("*.safetensors"))
+    ours = bitlathe.load(result.output, device="cpu").state_dict()
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN2, 2)
+    stored = {t.name: t for t in gguf.GGUFReader(result.output / "model.gguf").tensors}
+    assert len(stored) == len(ours)
+    for name, weight in ours.items():
+        tensor = stored[names.get_name(name, try_suffixes=(".weight", ".bias"))]
+        assert np.array_equal(gguf.dequantize(tensor.data, tensor.tensor_type), weight.numpy())
+    assert result.plan.output_bytes == sum(tensor.n_bytes for tensor in stored.values())
+
+
+def test_it_holds_the_codes_of_any_other_format(run, tmp_path):
+    options = {"format": "gguf,auto_round", "gguf_embeddings": "float", "algo": "lathe"}
+    result = run(save(tmp_path / "source"), **options)
+    converted = bitlathe.convert(
+        result.others[0].output,
+        tmp_path / "again",
+        format="gguf",
+        gguf_embeddings="float",
+        quiet=True,
+    )
+    first, *rest = (
+        bitlathe.load(r.output, device="cpu").state_dict()
+        for r in (result, *result.others, converted)
+    )
+    assert all(torch.equal(first[name], other[name]) for other in rest for name in first)
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(("family", "changes"), MODELS, ids=str)
+@pytest.mark.parametrize("bits", [4, 8])
+def test_llama_cpp_gives_our_logits(family, changes, bits, run, tmp_path):
+    output = run(save(tmp_path / "source", family, **changes), format="gguf", bits=bits).output
+    words = [
+        "-m",
+        output / "model.gguf",
+        "-p",
+        TEXT,
+        "--save-logits",
+        "--logits-output-dir",
+        tmp_path,
+    ]
+    subprocess.run(["llama-debug", *words], check=True, capture_output=True)
+    ids = np.fromfile(tmp_path / "llamacpp-model-tokens.bin", np.int32)
+    theirs = torch.from_numpy(np.fromfile(tmp_path / "llamacpp-model.bin", np.float32))
+    ours = bitlathe.load(output, device="cpu")(torch.tensor(ids)[None].long()).logits[0, -1]
+    assert theirs.dist(ours) < 0.03 * ours.norm()
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("splitter", [*SPLITTERS.values(), "sentencepiece"])
+def test_llama_cpp_gives_our_tokens(splitter, run, tmp_path):
+    output = run(save(tmp_path / "source", splitter=splitter), format="gguf").output
+    words = ["llama-tokenize", "-m", output / "model.gguf", "-p", TEXT, "--ids", "--log-disable"]
+    expected = transformers.AutoTokenizer.from_pretrained(output)(TEXT).input_ids
+    assert json.loads(subprocess.check_output(words)) == expected
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "words"),
+    [
+        ("gpt2", {}, "model type gpt2"),
+        ("mixtral", {}, "model type mixtral"),
+        ("llama", {"bits": 3}, "3-bit"),
+        ("llama", {"asym": True}, "asymmetric"),
+        ("llama", {"group_size": 64}, "groups of 64"),
+    ],
+)
+def test_the_plan_refuses_what_it_cannot_hold(family, options, words, saved):
+    with pytest.raises(RecipeError, match=f"gguf cannot hold.*{words}"):
+        bitlathe.plan(saved(family), format="gguf", **options)
+
+
+def test_an_unknown_tokenizer_and_a_cut_file(run, tmp_path):
+    source = save(tmp_path / "source")
+    path = run(source, format="gguf").output / "model.gguf"
+    path.write_bytes(path.read_bytes()[:-1000])
+    with pytest.raises(ModelError, match="truncated"):
+        bitlathe.verify(path.parent)
+    tokenizer = trained_tokenizer("gpt-2")
+    tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save_pretrained(source)
+    with pytest.raises(ModelError, match="split text"):
+        run(source, format="gguf")

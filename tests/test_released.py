@@ -1,0 +1,129 @@
+"""What a release made public keeps working, and what it stored keeps opening."""
+
+import importlib
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import typer
+from outputs import Recorder, tensors
+from readers import ROOT
+
+import bitlathe
+from bitlathe import hooks
+from bitlathe._cli.app import build_app
+from bitlathe._cli.habits import respelled
+
+RELEASES = sorted((ROOT / "tests/released").iterdir())
+SURFACE = dict(re.findall(r"^\| `([^`]+)` \| (.*) \|$", (ROOT / "docs/api.md").read_text(), re.M))
+
+
+def listed(key):
+    return set(re.findall("`([^`]+)`", SURFACE[key]))
+
+
+def commands(group=None, name="bitlathe"):
+    group = group or typer.main.get_command(build_app())
+    yield name, group
+    for word, command in getattr(group, "commands", {}).items():
+        yield from commands(command, f"{name} {word}")
+
+
+def test_the_public_modules_and_names_are_the_documented_ones():
+    found = {}
+    for source in ROOT.glob("[cop]*/**/src"):
+        for path in source.rglob("*.py"):
+            parts = [p for p in path.relative_to(source).with_suffix("").parts if p != "__init__"]
+            is_manifest = len(parts) == 1 and parts != ["bitlathe"]
+            if not is_manifest and not any(part.startswith("_") for part in parts):
+                found[".".join(parts)] = set(importlib.import_module(".".join(parts)).__all__)
+    assert found == {key: listed(key) for key in SURFACE if re.fullmatch(r"bitlathe[\w.]*", key)}
+
+
+def test_the_hooks_and_their_arguments_are_the_documented_ones():
+    rows = re.findall(r"^\| `(\w+)\((.*?)\)`", (ROOT / "docs/plugins.md").read_text(), re.M)
+    specs = {
+        n.removeprefix("bitlathe_"): f for n, f in vars(hooks).items() if n.startswith("bitlathe_")
+    }
+    assert dict(rows) == {
+        name: ", ".join(spec.__code__.co_varnames[: spec.__code__.co_argcount])
+        for name, spec in specs.items()
+    }
+
+
+def test_the_flags_are_the_documented_ones():
+    for name, command in list(commands())[1:]:
+        flags = {p.opts[0] for p in command.params if p.opts[0][0] == "-" and not p.hidden}
+        borrowed = [
+            key
+            for key in ("options of packers and listeners", "options of a run")
+            if key in SURFACE[f"{name} ..."]
+        ]
+        assert flags == listed(f"{name} ...").union(*map(listed, borrowed)) - set(borrowed), name
+
+
+def test_every_command_in_the_docs_parses():
+    texts = [path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]]
+    lines = re.findall(
+        r"^(?:.* -m |\S*/)?bitlathe (.*)",
+        "\n".join(re.findall(r"```sh\n(.*?)```", "".join(texts), re.S)),
+        re.M,
+    )
+    assert len(lines) > 15
+    known = dict(commands())
+    for line in lines:
+        words = ["bitlathe", *respelled(shlex.split(line, comments=True))]
+        depth = max(n for n in (1, 2, 3) if " ".join(words[:n]) in known)
+        examples = {"--passes"}  # of a plugin that is not installed here
+        if not examples & set(words):
+            known[" ".join(words[:depth])].make_context("bitlathe", words[depth:])
+
+
+def test_links_in_the_docs_lead_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")]:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), (page, target)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+                assert anchor in [
+                    re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles
+                ]
+
+
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
+def stored(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "stored"))
+
+
+def test_a_released_checkpoint_recipe_and_report(stored):
+    assert bitlathe.verify("finished").problems == []
+    ids = torch.tensor([json.loads(Path("rows.jsonl").read_text().splitlines()[0])])
+    logits = bitlathe.load("finished", device="cpu")(ids).logits[0, -1]
+    assert logits.tolist() == pytest.approx(json.loads(Path("logits.json").read_text()), abs=1e-4)
+
+    again = bitlathe.quantize(
+        "source", "again", recipe="finished", report_samples=0, device="cpu", quiet=True
+    )
+    old, new = (
+        json.loads((f / "report.json").read_text()) for f in (Path("finished"), again.output)
+    )
+    assert old.keys() <= new.keys() and old["recipe"].items() <= new["recipe"].items()
+    assert [layer["scheme"] for layer in old["layers"]] == [
+        layer["scheme"] for layer in new["layers"]
+    ]
+
+
+def test_a_released_unfinished_run_resumes(stored):
+    name, heard = "model.layers.0.mlp.down_proj.qweight", Recorder()
+    written = tensors(Path("unfinished/.bitlathe-work/checkpoint"))[name].clone()
+    options = {"dataset": "rows.jsonl", "nsamples": 4, "seqlen": 32, "report_samples": 0}
+    result = bitlathe.quantize(
+        "source", "unfinished", listeners=[heard], device="cpu", quiet=True, **options
+    )
+    assert heard.resumed == [True, False]
+    assert torch.equal(tensors(result.output)[name], written)
