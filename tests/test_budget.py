@@ -117,7 +117,7 @@ def test_a_resumed_run_does_not_measure_again(llama, run, tmp_path):
     options, heard = {"algo": "lathe", "target_bits": 3.5}, Recorder()
     with pytest.raises(KeyboardInterrupt):
         run(llama, tmp_path / "out", listeners=[Recorder(1)], **options)
-    with pytest.raises(bitlathe.BitlatheError, match=r"budget \(was 3.5 bits, now 4 bits\)"):
+    with pytest.raises(bitlathe.BitlatheError, match=r"budget \(was 3.5 bits.*, now 4 bits.*\)"):
         run(llama, tmp_path / "out", algo="lathe", target_bits=4)
     resumed = run(llama, tmp_path / "out", listeners=[heard], **options)
     assert not any("Measuring" in notice for notice in heard.notices)

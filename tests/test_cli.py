@@ -162,3 +162,16 @@ def test_a_local_harness_task(llama, run, tmp_path):
         right += int(logits[tokenizer.convert_tokens_to_ids(row["choices"])].argmax()) == 0
     assert json.loads(done.stdout)[0]["tasks"]["sums"]["acc"] == right / 4
     assert "no effect with --tasks" in cli("eval", output, "--tasks", path, "--seqlen", 8).stderr
+
+
+def test_other_habits():
+    words = ["--device_map", "1", "--fp_layers", "", "--format=gguf:q8_0,auto_gptq", "--", "--a_b"]
+    assert respelled(words) == [
+        "--device",
+        "cuda:1",
+        "--format",
+        "gguf,auto_gptq",
+        "--scheme=W8A16",
+        "--",
+        "--a_b",
+    ]

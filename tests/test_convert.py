@@ -8,7 +8,7 @@ import torch
 from outputs import Recorder, edit_tensors, files
 
 import bitlathe
-from bitlathe.errors import ModelError, RecipeError
+from bitlathe.errors import ModelError, OutputError, RecipeError
 
 FORMATS = ["auto_gptq", "auto_round", "auto_awq", "compressed_tensors"]
 
@@ -117,3 +117,17 @@ def test_several_formats_from_one_run(run, tmp_path, readers):
     assert all(same_weights(result.output, other.output) for other in result.others)
     assert readers.fault(result.others[-1]) is None
     assert files(tmp_path / "out") == files(run(source, **options).output.parent)
+
+
+def test_awqs_activation_scales_are_not_ignored(llama, run, convert):
+    start = run(llama, format="auto_awq").output
+    edit_tensors(
+        start, lambda stored: stored.update({"model.layers.0.mlp.act.scales": torch.ones(128)})
+    )
+    with pytest.raises(ModelError, match=r"belong to no packed layer.*act\.scales"):
+        convert(start, "auto_gptq")
+
+
+def test_several_formats_do_not_go_beside_an_old_model(llama, run):
+    with pytest.raises(OutputError, match="holds a model"):
+        run(llama, run(llama).output, format="auto_gptq,auto_awq", overwrite=True)

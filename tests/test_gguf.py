@@ -93,7 +93,7 @@ def test_the_gguf_package_reads_our_weights(options, run, tmp_path):
     for name, weight in ours.items():
         tensor = stored[names.get_name(name, try_suffixes=(".weight", ".bias"))]
         assert np.array_equal(gguf.dequantize(tensor.data, tensor.tensor_type), weight.numpy())
-    assert result.plan.output_bytes == sum(tensor.n_bytes for tensor in stored.values())
+    assert 0 < result.plan.output_bytes - (result.output / "model.gguf").stat().st_size < 60_000
 
 
 def test_it_holds_the_codes_of_any_other_format(run, tmp_path):
@@ -103,7 +103,6 @@ def test_it_holds_the_codes_of_any_other_format(run, tmp_path):
         result.others[0].output,
         tmp_path / "again",
         format="gguf",
-        gguf_embeddings="float",
         quiet=True,
     )
     first, *rest = (

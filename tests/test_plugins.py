@@ -63,7 +63,11 @@ MANIFEST = dataclasses.replace(ORIGINAL, **ABOUT)
         ("bad", "raise SystemExit(3)", "SystemExit"),
         ("bad", "MANIFEST = 1", "no ObserverManifest"),
         ("bad", "MANIFEST = ObserverManifest(**ABOUT | {'api_version': 2})", "plugin API 2"),
-        ("mse", "MANIFEST = ObserverManifest(**ABOUT)", "both use this name"),
+        (
+            "bad",
+            "class Own(Options): quiet: bool\nMANIFEST = ObserverManifest(**ABOUT, options=Own)",
+            "option 'quiet'",
+        ),
     ],
 )
 def test_a_broken_plugin_is_an_error_only_when_selected(name, code, cause, install, llama):
@@ -87,3 +91,14 @@ def test_a_broken_adapter_stops_a_run_until_it_is_disabled(install, llama, run):
     with pytest.raises(PluginError, match="--disable bad"):
         run(llama)
     assert run(llama, disable=["bad"]).output.exists()
+
+
+def test_a_used_name_harms_only_the_newcomers(install, saved):
+    install("adapter", "moe", "MANIFEST = AdapterManifest(**ABOUT)")
+    for _ in range(2):
+        install("observer", "own", "MANIFEST = ObserverManifest(**ABOUT)")
+    plan = bitlathe.plan(saved("mixtral"))
+    assert any(spec.is_expert for spec, _ in plan.quantized)
+    assert any("adapter 'moe' from stranger" in note for note in plan.notes)
+    with pytest.raises(PluginError, match="uses this name too"):
+        bitlathe.plan(saved("mixtral"), observer="own")

@@ -57,6 +57,7 @@ def convert(
             "the model class does not load it."
         )
     plan, provenance = _plan(checkpoint, packers, options)
+    plan.exact = not settings.lossy
     targets = make_targets(plan, checkpoint.model, packers, plugins, catalog)
     require_no_problems(targets[0].plan, settings.force)
     limits = grid_limits([p.capabilities(options) for p in packers], checkpoint.model.dtype)

@@ -1,6 +1,7 @@
 """Compare checkpoints with their source, block by block."""
 
 import math
+import shutil
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from bitlathe._checkpoint.reader import Checkpoint
-from bitlathe._data.batches import Batch, Encoder, digest
+from bitlathe._data.batches import Batch, Encoder, count_tokens, digest
 from bitlathe._data.sources import DataSource
 from bitlathe._engine.runner import Runner, hidden_state
 from bitlathe._failures import explained_failures
@@ -21,8 +22,9 @@ from bitlathe._model.skeleton import build_skeleton
 from bitlathe._model.source import Source
 from bitlathe._plan.memory import default_budget
 from bitlathe._recipe.record import Record
+from bitlathe._text import size_text
 from bitlathe.contracts import Quality
-from bitlathe.errors import DataError, ModelError
+from bitlathe.errors import DataError, ModelError, OutputError
 
 _TOKENS_AT_ONCE = 64
 _WATCHED_TOKENS = 16
@@ -90,6 +92,12 @@ def compare(
 ) -> list[Quality]:
     with tempfile.TemporaryDirectory() as name, explained_failures(folder := Path(name)):
         # The source's logits wait on disk, so that only one model's head is ever in memory.
+        needed = 4 * count_tokens(batches) * source.text_config.vocab_size
+        if needed > shutil.disk_usage(folder).free:
+            raise OutputError(
+                f"The source's logits need {size_text(needed)} in {folder.parent}: lower "
+                "--nsamples or --seqlen, or set TMPDIR to a folder with room."
+            )
         states: States = defaultdict(list)
         for index, logits in enumerate(block_by_block(source, batches, device, folder, states)):
             torch.save(logits, folder / f"logits-{index}.pt")

@@ -23,7 +23,7 @@ from bitlathe._plugins.selection import Plugins
 from bitlathe._recipe.record import RECORD_FILE, Provenance, Record, Report
 from bitlathe._text import some
 from bitlathe.contracts import QuantizedWeight, Recipe, Result, Rule
-from bitlathe.errors import PluginError
+from bitlathe.errors import OutputError, PluginError
 
 _COPY_BYTES = 32 * 2**20
 
@@ -46,6 +46,7 @@ class Output(ExitStack):
         self._workspace = Workspace(folder, overwrite, configs)
         self.spill = self._workspace.spill
         self._shards: list[Shards] = []
+        self._unused = set(model.conversion.unused)
         listeners = [p for p in plugins.selected if p.kind == "listener"]
         self._added = [name for listener in listeners for name in listener.manifest.files]
         # The source's own copies of these would describe another checkpoint than ours.
@@ -57,6 +58,11 @@ class Output(ExitStack):
     def claim(self) -> None:
         for target in self.targets:
             check_destination(self._folder / target.subfolder, self._model.files.folder)
+        if len(self.targets) > 1 and (self._folder / "config.json").exists():
+            raise OutputError(
+                f"{self._folder} holds a model, and several formats go in subfolders beside it: "
+                "choose another folder."
+            )
         self.enter_context(self._workspace)
         for target in self.targets:
             self._workspace.check_names(target.subfolder, self._file_names(target))
@@ -66,12 +72,14 @@ class Output(ExitStack):
         for target in self.targets:
             target.plugins.call("run_started", plan=target.plan)
 
-    def require_space(self) -> None:
+    def require_space(self, spilled: int = 0) -> None:
         # A container is written from safetensors files, so for a while there are both.
         sizes = [
             t.plan.output_bytes * (1 + bool(t.packer.manifest.container)) for t in self.targets
         ]
-        require_disk_space(self._workspace.folder, 0 if self._workspace.finished else sum(sizes))
+        require_disk_space(
+            self._workspace.folder, spilled + (0 if self._workspace.finished else sum(sizes))
+        )
 
     def begin(self, recipe: Recipe, provenance: Provenance) -> list[Rule]:
         """Returns the rules that an earlier attempt's allocator chose, if any."""
@@ -172,7 +180,7 @@ class Output(ExitStack):
         step = _COPY_BYTES // spec.dtype.itemsize
         for start in range(0, spec.nbytes // spec.dtype.itemsize, step):
             piece = model.source.read(name).reshape(-1)[start : start + step]
-            if name not in model.conversion.unused:
+            if name not in self._unused:
                 require_finite(piece, f"The tensor {name} of {model.files.name}")
             shards.write(name, piece, start)
 

@@ -33,6 +33,7 @@ class Shards:
         for number, names in enumerate(groups, 1):
             numbered = f"model-{number:05}-of-{len(groups):05}.safetensors"
             self._lay_out(numbered if len(groups) > 1 else SINGLE_FILE, names)
+        self._readers = {name: SafetensorsFile(folder / name) for name in self.sizes}
 
     def specs(self) -> dict[str, TensorSpec]:
         return dict(self._tensors)
@@ -69,7 +70,7 @@ class Shards:
             self.write(name, tensor)
 
     def read(self, name: str) -> Tensor:
-        return SafetensorsFile(self.folder / self._places[name][0]).read(name).clone()
+        return self._readers[self._places[name][0]].read(name).clone()
 
     def sync(self) -> None:
         while self._touched:

@@ -56,11 +56,18 @@ def structural_problems(checkpoint: Checkpoint) -> list[str]:
         "Packed, but the config declares them float": checkpoint.undeclared,
         "Declared quantized, but not packed": checkpoint.unpacked,
         "Packed tensors do not fit the declared scheme": misshapen,
+        "Scales or the like belong to no packed layer, and would be ignored": _orphans(checkpoint),
         "Tensors do not fit the model": [
             fault for fault in checkpoint.model.faults() if fault.split()[0] not in blamed
         ],
     }
     return [f"{title}: {some(names)}." for title, names in found.items() if names]
+
+
+def _orphans(checkpoint: Checkpoint) -> list[str]:
+    """Such as the activation scales that AWQ's search leaves in some families."""
+    suffixes = {suffix for layer in checkpoint.packed for suffix in layer.tensors}
+    return [key for key in checkpoint.model.conversion.unused if key.rpartition(".")[2] in suffixes]
 
 
 def open_sound(

@@ -71,6 +71,9 @@ class Workspace:
             ) from None
         try:
             self._load_state()
+            shutil.rmtree(self.spill, ignore_errors=True)
+            if not self.finished:
+                self._clear()
         except BaseException:
             self._lock.release()
             raise
@@ -111,7 +114,6 @@ class Workspace:
     def begin(self, recipe: Recipe, provenance: Provenance) -> list[Rule]:
         """Take up the stored state if it belongs to this very run, or else start afresh."""
         state = _State(recipe=recipe, provenance=provenance)
-        shutil.rmtree(self.spill, ignore_errors=True)
         if self._state and self.finished:
             compared = {"recipe", "provenance"}
             old, new = (s.model_dump(include=compared) for s in (self._state, state))

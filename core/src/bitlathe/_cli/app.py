@@ -1,6 +1,7 @@
 """The application: its commands, and the other spellings of their flags."""
 
 import os
+import signal
 import sys
 
 import typer
@@ -35,4 +36,6 @@ def build_app() -> typer.Typer:
 def main() -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # Launchers and schedulers end a job this way, and its spilled activations should go too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     build_app()(respelled(sys.argv[1:]), prog_name="bitlathe")

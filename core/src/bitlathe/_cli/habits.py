@@ -1,31 +1,54 @@
 """Accept the spellings that people have in their scripts for other quantizers."""
 
+from collections.abc import Callable
+
 _ALIASES = {
     "--output-dir": "--output",
-    "--device-map": "--device",
     "--low-gpu-mem-usage": "--offload-activations",
     "--quant-lm-head": "--lm-head",
     "--bs": "--batch-size",
     "--train-bs": "--batch-size",
 }
-_MODEL = ("--model", "--model-name", "--model-name-or-path")
-_LISTS_TO_IGNORE = ("--ignore-layers", "--fp-layers")
+_FORMATS = {
+    "auto_round:auto_gptq": ["auto_round", "--packing-format=auto_round:auto_gptq"],
+    "auto_round:auto_awq": ["auto_round", "--packing-format=auto_round:auto_awq"],
+    "gguf:q4_0": ["gguf", "--scheme=W4A16"],
+    "gguf:q8_0": ["gguf", "--scheme=W8A16"],
+    "llm_compressor": ["compressed_tensors"],
+}
+
+
+def _ignored(value: str) -> list[str]:
+    return [f"--ignore={part.strip()}" for part in value.split(",") if part.strip()]
+
+
+def _device(value: str) -> list[str]:
+    return [] if value == "auto" else ["--device", f"cuda:{value}" if value.isdigit() else value]
+
+
+def _formats(value: str) -> list[str]:
+    parts = [_FORMATS.get(name.lower(), [name]) for name in value.split(",")]
+    return ["--format", ",".join(p[0] for p in parts), *(flag for p in parts for flag in p[1:])]
+
+
+_WITH_A_VALUE: dict[str, Callable[[str], list[str]]] = {
+    **dict.fromkeys(("--model", "--model-name", "--model-name-or-path"), lambda value: [value]),
+    **dict.fromkeys(("--ignore-layers", "--fp-layers"), _ignored),
+    "--device-map": _device,
+    "--format": _formats,
+}
 
 
 def respelled(words: list[str]) -> list[str]:
-    result: list[str] = []
-    remaining = iter(words)
-    for word in remaining:
-        if word == "--":
-            return [*result, word, *remaining]
-        if not word.startswith("--"):
-            result.append(word)
-            continue
+    result, remaining = [], list(words)
+    while remaining and remaining[0] != "--":
+        word = remaining.pop(0)
         flag, equals, value = word.partition("=")
         flag = flag.replace("_", "-")
-        if flag in (*_MODEL, *_LISTS_TO_IGNORE) and (value or (value := next(remaining, ""))):
-            patterns = [f"--ignore={part.strip()}" for part in value.split(",") if part.strip()]
-            result += [value] if flag in _MODEL else patterns
-        else:
+        if flag in _WITH_A_VALUE and (equals or remaining):
+            result += _WITH_A_VALUE[flag](value if equals else remaining.pop(0))
+        elif word.startswith("--"):
             result.append(_ALIASES.get(flag, flag) + equals + value)
-    return result
+        else:
+            result.append(word)
+    return result + remaining

@@ -15,11 +15,9 @@ from bitlathe._engine.store import tensors_in
 from bitlathe._engine.stream import Stream
 from bitlathe._plan.budget import as_rules
 from bitlathe._plan.job import Job
+from bitlathe._plan.memory import MEASURED_SEQUENCES
 from bitlathe.contracts import Rule, Scheme
 from bitlathe.errors import ModelError, PluginError
-
-# Sums over whole layers settle after few tokens, and each sequence is stored at every block.
-_SEQUENCES = 16
 
 Losses = dict[str, Mapping[Scheme, float]]
 
@@ -28,7 +26,7 @@ Losses = dict[str, Mapping[Scheme, float]]
 def allocate(job: Job, sequences: list[Batch], spill: Path) -> list[Rule]:
     budget, world = job.budget, job.world
     assert budget
-    sequences = sequences[: max(_SEQUENCES, world.size)]
+    sequences = sequences[: max(MEASURED_SEQUENCES, world.size)]
     job.plugins.notice(f"Measuring each layer's sensitivity on {len(sequences)} sequences.")
     losses = _measure(job, world.share(sequences), spill)
     schemes = world.on_leader(

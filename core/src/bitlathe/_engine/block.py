@@ -163,6 +163,10 @@ class LoadedBlock(Block):
     def feed(self, statistics: Mapping[tuple[Layer, ...], Statistics], reference: bool) -> None:
         self._require_streams(1 + reference)
         wanted = {layer.name for group in statistics for layer in group}
+        if not self._world.is_leader:
+            # Every process starts from the same totals, and the sum must hold them once.
+            for sums in statistics.values():
+                sums.totals = {name: torch.zeros_like(total) for name, total in sums.totals.items()}
         gatherers = {group: Gatherer() for group in statistics}
         for index in self._batches:
             waiting = [passes.run_to(index, wanted) for passes in self._passes[: 1 + reference]]

@@ -4,6 +4,7 @@ import math
 import tempfile
 from collections import Counter
 from contextlib import ExitStack
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -30,11 +31,13 @@ def run_job(job: Job, folder: Path, overwrite: bool) -> Result:
         world.on_leader(output.claim)
         output.announce()
         sequences = _read_calibration(job) if job.streams or job.budget else []
-        world.on_leader(output.require_space)
+        require_space = partial(output.require_space, max(job.stored_bytes - job.memory, 0))
+        world.on_leader(require_space)
         require_disk_space(files.folder, files.bytes_to_download())
         files.download(weights=True)
         provenance = _provenance(job, sequences)
         rules = world.on_leader(lambda: output.begin(job.plan.recipe, provenance))
+        world.on_leader(require_space)  # again, as stale blocks may have been dropped
         # The other processes may be on machines that cannot see the output.
         spill = output.spill
         if not world.is_leader:

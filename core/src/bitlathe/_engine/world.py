@@ -46,7 +46,8 @@ class World:
         is_ours = not dist.is_initialized()
         with _reaching_others():
             state = PartialState(cpu=chosen.type == "cpu", timeout=_PATIENCE)
-        if is_ours:
+        # NCCL's teardown can wait for the others, and would turn one process's error into a hang.
+        if is_ours and chosen.type == "cpu":
             atexit.register(state.destroy_process_group)
         own = chosen if chosen.type == "cpu" else state.device
         neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))

@@ -47,6 +47,8 @@ def describe(
             f"{type(model).__name__} has no list of decoder blocks: it needs an adapter."
         )
 
+    described = {name for layer in layout.layers.values() for name in layer.spellings}
+    layout.unloaded = [name for name in layout.unloaded if name not in described]
     blocks, depth = set(layout.blocks), layout.blocks[0].count(".") + 1
     for layer in layout.layers.values():
         prefix = ".".join(layer.name.split(".")[:depth])

@@ -1,10 +1,13 @@
 """Single weight files: safetensors, and PyTorch pickles through a weights-only load."""
 
+import json
 import pickle
 import zipfile
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -40,7 +43,7 @@ def parse_header(header: dict[str, tuple[str, list[int]]]) -> dict[str, TensorSp
 
 
 class SafetensorsFile:
-    """Opened anew for each read, because pages of a file that stays mapped count as memory."""
+    """Mapped anew for each read, because pages of a file that stays mapped count as memory."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -54,12 +57,26 @@ class SafetensorsFile:
             raise _damaged(self.path, error) from error
 
     def read(self, name: str) -> Tensor:
+        # safe_open would parse the whole header again, which is quadratic in the number of experts.
         try:
-            with safe_open(self.path, "pt") as file:
-                tensor: Tensor = file.get_tensor(name)
-                return tensor
-        except (SafetensorError, OSError) as error:
+            start, entries = self._header
+            entry = entries[name]
+            dtype, (first, last) = DTYPES[entry["dtype"]], entry["data_offsets"]
+            if first == last:
+                return torch.empty(entry["shape"], dtype=dtype)
+            data = torch.from_numpy(
+                np.memmap(self.path, np.uint8, "c", start + first, last - first)
+            )
+        except (SafetensorError, ValueError, OSError) as error:
             raise _damaged(self.path, error) from error
+        is_aligned = (start + first) % dtype.itemsize == 0
+        return (data if is_aligned else data.clone()).view(dtype).view(entry["shape"])
+
+    @cached_property
+    def _header(self) -> tuple[int, dict[str, Any]]:
+        with safe_open(self.path, "pt"), self.path.open("rb") as file:  # the library validates it
+            size = int.from_bytes(file.read(8), "little")
+            return 8 + size, json.loads(file.read(size))
 
 
 class PickleFile:

@@ -64,6 +64,10 @@ def make_budget(request: Request, targets: list[Target], capabilities: Capabilit
         f"The run measures the model first, then replaces the schemes of {len(choices)} sets of "
         f"layers to fit the budget, among those that load in {', '.join(sorted(offers.runtimes))}."
     )
+    allocator = next(plugin for plugin in request.helpers if plugin.kind == "allocator")
+    text += (
+        f" for {sorted(offers.runtimes)} by {allocator.name}({allocator.options(request.options)})"
+    )
     return Budget(choices, allowed - fixed, offers.runtimes, text)
 
 

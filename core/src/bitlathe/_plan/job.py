@@ -52,6 +52,11 @@ class Job:
     def units(self) -> dict[str | None, Contents]:
         return self.targets[0].units
 
+    @property
+    def stored_bytes(self) -> int:
+        measures = self.request.settings.has_budget
+        return memory.stored_bytes(self.plan, self.model, self.streams, measures, self.world.size)
+
 
 def prepare_job(
     name: str | os.PathLike[str],
@@ -85,15 +90,14 @@ def prepare_job(
             "download or copy the model again."
         )
 
-    formats = [packer.capabilities(request.options) for packer in request.packers]
-    limits = grid_limits(formats, model.dtype, request.recipe.signed_scales)
+    limits = grid_limits(request.formats, model.dtype, request.recipe.signed_scales)
     room = memory.default_budget() if settings.max_memory is None else int(settings.max_memory)
     job = Job(request, catalog, world, model, plugins, limits, streams, room // world.neighbours)
     notes = [*request.notes, *_remarks(job)]
     recipe = _size_calibration(job, notes) if needs_data else request.recipe
     job = _planned(job, recipe, notes)
     if settings.has_budget:
-        budget = make_budget(request, list(job.targets), common_capabilities(formats))
+        budget = make_budget(request, list(job.targets), common_capabilities(request.formats))
         job = replace(job, budget=budget)
     return job
 
@@ -122,15 +126,14 @@ def _planned(job: Job, recipe: Recipe, notes: list[str]) -> Job:
         device=job.world.device,
         notes=notes,
     )
-    formats = [packer.capabilities(request.options) for packer in request.packers]
-    assign_schemes(plan, common_capabilities(formats))
+    assign_schemes(plan, common_capabilities(request.formats))
     grouped = any(scheme.group_size != -1 for scheme in plan.schemes)
     options = request.algorithm.options(request.options)
     plan.regroups = grouped and request.algorithm.manifest.regroups(options)
     job = replace(job, targets=make_targets(plan, model, request.packers, job.plugins, job.catalog))
     streams = max(job.streams, request.settings.has_budget)
     job.plan.peak_memory = memory.estimate_peak(
-        job.plan, model, job.units, job.plugins, streams, job.memory
+        job.plan, model, job.units, job.plugins, streams, job.stored_bytes, job.memory
     )
     return job
 
@@ -155,7 +158,12 @@ def _size_calibration(job: Job, notes: list[str]) -> Recipe:
 
 def _remarks(job: Job) -> list[str]:
     model, layout = job.model, job.model.layout
-    notes = [f"The {p} is left out: {p.fault}." for p in job.catalog.of_kind("listener") if p.fault]
+    used = {(plugin.kind, plugin.name) for plugin in job.plugins.selected}
+    notes = [
+        f"The {p} from {p.distribution} is left out: {p.fault}."
+        for p in job.catalog.plugins
+        if p.fault and (p.kind == "listener" or (p.kind, p.name) in used)
+    ]
     described = {spec.weight.parameter for spec in layout.layers.values()}
     in_blocks = [name for block in layout.blocks for name in model.contents[block]]
     sizes = {name: model.conversion.state[name].numel() for name in in_blocks}

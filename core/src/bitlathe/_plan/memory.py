@@ -13,6 +13,8 @@ from bitlathe.contracts import LayerSpec, Plan
 _LIBRARIES = 430e6
 _CALIBRATION_LIBRARIES = 190e6
 _FLOAT = 4
+# For a budget. Sums over whole layers settle after few tokens, and each is stored at every block.
+MEASURED_SEQUENCES = 16
 
 
 def default_budget() -> int:
@@ -31,12 +33,25 @@ def waiting_width(layers: list[LayerSpec], hidden: int, experts_per_token: int) 
     return max(2 * hidden + dense, 5 * hidden, 2 * hidden + routed * experts_per_token)
 
 
+def stored_bytes(plan: Plan, model: Model, streams: int, measures: bool, processes: int) -> int:
+    """The activations that one process keeps between blocks, in memory or on disk."""
+    recipe = plan.recipe
+    sequence = _FLOAT * (recipe.seqlen or 0) * getattr(model.text_config, "hidden_size", 0)
+    # Each stream keeps its embeddings and its current state, and the reference its output too.
+    states = (recipe.nsamples or 0) * (0, 2, 5)[streams]
+    if measures:
+        measured = min(recipe.nsamples or 0, max(MEASURED_SEQUENCES, processes))
+        states = max(states, measured * (len(plan.layout.blocks) + 3))
+    return sequence * states // processes
+
+
 def estimate_peak(
     plan: Plan,
     model: Model,
     units: dict[str | None, Contents],
     plugins: Plugins,
     streams: int,
+    stored: int,
     budget: int,
 ) -> int:
     def floats(unit: str | None) -> int:
@@ -46,8 +61,6 @@ def estimate_peak(
     length = (recipe.seqlen or 0) if streams else 0
     tokens, batch_tokens = length * (recipe.nsamples or 0), length * (recipe.batch_size or 0)
     hidden = getattr(config, "hidden_size", 0)
-    # Each stream keeps its embeddings and its current state, and the reference its output too.
-    stored = _FLOAT * tokens * hidden * (0, 2, 5)[streams]
     largest_outside = max(
         (model.conversion.state[n].numel() for n in model.contents[None]), default=0
     )

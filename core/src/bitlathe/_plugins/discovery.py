@@ -10,6 +10,7 @@ from typing import Any
 from stevedore.extension import Extension, ExtensionManager
 
 from bitlathe import manifest
+from bitlathe._recipe.settings import Settings
 from bitlathe.errors import PluginError
 
 API_VERSION = 1
@@ -23,6 +24,11 @@ KINDS: dict[str, type[manifest.Manifest]] = {
 }
 # Repeating a finished recipe needs neither of these.
 PASSING_KINDS = ("listener", "allocator")
+_RESERVED_OPTIONS = {
+    *Settings.model_fields,
+    *("model", "checkpoint", "output", "overwrite", "lossy", "quiet", "listeners"),
+    *("debug", "json", "as_json", "help"),
+}
 _SOURCE_FOLDERS = {"observer": "observers", "packer": "packers"}
 
 
@@ -80,7 +86,7 @@ class Catalog:
         )
 
     def get(self, kind: str, name: str) -> Plugin:
-        installed = {plugin.name.lower(): plugin for plugin in self.of_kind(kind)}
+        installed = {p.name.lower(): p for p in [*self.of_kind(kind), *self.working(kind)]}
         plugin = installed.get(name.strip().lower())
         if plugin is None:
             near = get_close_matches(name, installed, n=1, cutoff=0.8)
@@ -102,18 +108,23 @@ def _discover(kind: str) -> list[Plugin]:
         by_name[extension.name].append(extension)
     plugins = []
     for name, extensions in by_name.items():
-        owners = sorted(_distribution(extension.entry_point) for extension in extensions)
         # A plugin installed by itself and in the bundle is one plugin: both name the same object.
-        if len({extension.entry_point.value for extension in extensions}) > 1:
-            fault: str | None = f"{' and '.join(owners)} both use this name; uninstall one"
-        else:
-            fault = _fault(kind, extensions[0].plugin)
-        found = None if fault else extensions[0].plugin
-        plugins.append(Plugin(kind, name, owners[-1], found, fault))
+        owners = {e.entry_point.value: e for e in sorted(extensions, key=_distribution)}
+        bundled = [
+            e.entry_point.value for e in extensions if _distribution(e).split()[0] == "bitlathe"
+        ]
+        for value, extension in owners.items():
+            fault = _fault(kind, extension.plugin)
+            if len(owners) > 1 and value not in bundled:
+                rivals = (_distribution(e) for e in owners.values() if e is not extension)
+                fault = f"{' and '.join(rivals)} uses this name too; uninstall one"
+            found = None if fault else extension.plugin
+            plugins.append(Plugin(kind, name, _distribution(extension), found, fault))
     return plugins
 
 
-def _distribution(entry: EntryPoint) -> str:
+def _distribution(extension: Extension[Any]) -> str:
+    entry = extension.entry_point
     return f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.module
 
 
@@ -124,4 +135,6 @@ def _fault(kind: str, loaded: object) -> str | None:
         return f"its entry point is no {KINDS[kind].__name__}"
     if loaded.api_version != API_VERSION:
         return f"it is written for plugin API {loaded.api_version}, and this is {API_VERSION}"
+    if taken := _RESERVED_OPTIONS.intersection(loaded.options.model_fields):
+        return f"its option '{min(taken)}' is one of bitlathe's own"
     return None

@@ -76,9 +76,10 @@ def bystanders(catalog: Catalog, kinds: Iterable[str], disabled: Sequence[str]) 
     if unknown := set(disabled) - {plugin.name for plugin in optional}:
         raise PluginError(f"--disable names no installed adapter or listener: {min(unknown)}")
     active = [p for p in optional if p.kind in kinds and p.name not in disabled]
+    working = {plugin.name for plugin in catalog.working("adapter")}
     for plugin in active:
         # Going on without an adapter would silently change which layers are quantized.
-        if plugin.fault and plugin.kind == "adapter":
+        if plugin.fault and plugin.kind == "adapter" and plugin.name not in working:
             raise PluginError(
                 f"The {plugin} cannot be used: {plugin.fault}. "
                 f"Repair it, or pass --disable {plugin.name}."

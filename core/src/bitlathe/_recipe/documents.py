@@ -66,8 +66,9 @@ def _unwrap(text: str) -> str:
 def _unique_keys(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     mapping: dict[Any, Any] = {}
     for key, value in pairs:
-        if mapping.setdefault(key, value) != value:
+        if key in mapping and mapping[key] != value:
             raise ValueError(f"the key {key!r} is given twice, with different values")
+        mapping[key] = value
     return mapping
 
 

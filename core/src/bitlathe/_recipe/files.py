@@ -42,7 +42,9 @@ def read_recipe(source: Any, catalog: Catalog) -> tuple[Reading, Provenance | No
         inner = document.get("quantization_config")
         if not isinstance(inner, dict):
             raise RecipeError(f"{where} is the config of a model that is not quantized.")
-        document = inner
+        document = dict(inner)
+    if isinstance(method := document.get("quant_method"), str):
+        document["quant_method"] = method.strip()
     packers = catalog.working("packer")
     try:
         reading: Reading | None = Plugins(packers).call("read_config", document=document)
@@ -50,7 +52,8 @@ def read_recipe(source: Any, catalog: Catalog) -> tuple[Reading, Provenance | No
         raise RecipeError(f"{where}: {error}") from None
     if reading is None:
         names = ", ".join(packer.name for packer in packers)
-        raise RecipeError(f"{where} is not a config of any installed format ({names}).")
+        said = f" Its quant_method is {method!r:.40}." if "quant_method" in document else ""
+        raise RecipeError(f"{where} is not a config of any installed format ({names}).{said}")
     return reading, None
 
 

@@ -21,7 +21,7 @@ from bitlathe._recipe.settings import (
 )
 from bitlathe.contracts import Reading, Recipe, Rule
 from bitlathe.errors import RecipeError
-from bitlathe.manifest import Options
+from bitlathe.manifest import Capabilities, Options
 
 _DATASET_FIELDS = ("dataset", "dataset_config", "dataset_split", "dataset_column")
 _CALIBRATION_FIELDS = (*_DATASET_FIELDS, "nsamples", "seqlen", "batch_size", "offload_activations")
@@ -41,6 +41,10 @@ class Request:
     notes: list[str]
     repeats: Provenance | None
     """The earlier run whose record is the recipe."""
+
+    @property
+    def formats(self) -> list[Capabilities]:
+        return [packer.capabilities(self.options) for packer in self.packers]
 
 
 class _LayerScheme(Options):

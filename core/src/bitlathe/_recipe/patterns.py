@@ -22,6 +22,7 @@ class LayerIndex:
     def __init__(self, layout: Layout) -> None:
         self._layers = list(layout.layers.values())
         self._by_name: dict[str, LayerSpec] = {}
+        self._unloaded = set(layout.unloaded)
         self._by_class = defaultdict(list)
         lists = layout.block_lists
         for layer in self._layers:
@@ -40,7 +41,7 @@ class LayerIndex:
             return self._by_class[text] + (self._by_class["Conv1D"] if text == "Linear" else [])
         if rule.match in ("name", "name_or_regex") and text in self._by_name:
             return [self._by_name[text]]
-        if rule.match == "name":
+        if rule.match == "name" or (rule.match == "name_or_regex" and text in self._unloaded):
             return []
         if rule.match == "segments":
             text = text[3:] if text.startswith("re:") else _segments_regex(text)

@@ -99,6 +99,11 @@ class Layout:
         return module
 
     @property
+    def unloaded_modules(self) -> list[str]:
+        """`unloaded`, with a list of experts as one name, since a config's regexes are slow."""
+        return list(dict.fromkeys(re.sub(r"(?<=\.experts)\.\d+\..*", "", n) for n in self.unloaded))
+
+    @property
     def block_lists(self) -> list[str]:
         """The list that holds the blocks: its name in memory, then on disk if that differs."""
         name = self.blocks[0].rpartition(".")[0]

@@ -74,6 +74,8 @@ class Plan:
     limits: GridLimits
     regroups: bool = False
     """Whether the weights carry a group index."""
+    exact: bool = False
+    """Whether no weight may change, as in a conversion. A container must then round nothing."""
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     matches: list[tuple[Rule, int]] = field(default_factory=list)
     """How many layers each rule matches."""

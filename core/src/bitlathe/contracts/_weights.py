@@ -14,7 +14,6 @@ class Scheme:
     group_size: int
     """Input columns that share a scale; -1 for the whole row."""
     symmetric: bool = True
-    number_type: str = "int"
 
     @property
     def max_code(self) -> int:

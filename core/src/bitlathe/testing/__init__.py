@@ -12,7 +12,6 @@ import torch
 
 from bitlathe._plugins.discovery import KINDS, Catalog, Plugin
 from bitlathe._plugins.selection import Plugins
-from bitlathe._recipe.settings import Settings
 from bitlathe.errors import PluginError
 from bitlathe.testing import _bystanders, _packers, _quantizers
 from bitlathe.testing._bench import Bench, require
@@ -40,7 +39,7 @@ def checks(
     if kind is not None and kind not in KINDS:
         raise PluginError(f"'{kind}' is no kind of plugin. There are: {', '.join(KINDS)}.")
     catalog = Catalog()
-    kinds = [kind] if kind else [p.kind for p in catalog.plugins if p.name == name]
+    kinds = [kind] if kind else sorted({p.kind for p in catalog.plugins if p.name == name})
     if len(kinds) != 1:
         remedy = f"pass --kind {' or '.join(kinds)}" if kinds else "install it with pip first"
         raise PluginError(f"{len(kinds) or 'No'} installed plugins are named '{name}': {remedy}.")
@@ -75,6 +74,5 @@ def _its_manifest_imports_no_torch(bench: Bench) -> None:
 
 def _its_options_and_hooks_are_valid(bench: Bench) -> None:
     for name, field in bench.plugin.manifest.options.model_fields.items():
-        require(name not in Settings.model_fields, f"the option {name} is one of bitlathe's own")
         require(bool(field.description), f"the option {name} has no description for --help")
     Plugins([bench.plugin])

@@ -69,7 +69,7 @@ class AutoAwq:
 
 
 def _float_layers(plan: Plan) -> list[str]:
-    conflicts, names = plan.fused_conflicts, list(plan.layout.unloaded)
+    conflicts, names = plan.fused_conflicts, plan.layout.unloaded_modules
     for spec in (layer.spec for layer in plan.layers if not layer.scheme):
         # Servers know a block's experts by one name only.
         as_set = spec.is_expert and spec.fused_into not in conflicts

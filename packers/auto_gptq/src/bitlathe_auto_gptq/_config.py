@@ -6,6 +6,8 @@ from typing import Any
 
 from bitlathe.contracts import LayerSpec, Plan, Scheme
 
+_OR_WITHIN = r"(?:\..*)?"
+
 
 def write_config(plan: Plan, checkpoint_format: str) -> dict[str, Any]:
     inside = [relative_name(spec) for spec, _ in plan.quantized if spec.block]
@@ -33,7 +35,9 @@ def relative_name(spec: LayerSpec) -> str:
 
 def _dynamic_rules(plan: Plan) -> dict[str, Any]:
     main, conflicts, blocks = plan.main_scheme, plan.fused_conflicts, plan.layout.block_lists[0]
-    floats: dict[str, Any] = {f"-:{_exactly([name])}": {} for name in plan.layout.unloaded}
+    floats: dict[str, Any] = {
+        f"-:{_exactly([name], _OR_WITHIN)}": {} for name in plan.layout.unloaded_modules
+    }
     overrides = {}
     for layer in plan.layers:
         spec = layer.spec
@@ -59,7 +63,7 @@ def _pattern(spec: LayerSpec, whole_set: bool) -> str:
         return _exactly(spec.spellings)
     depth = spec.name.count(".") - spec.fused_into.count(".")
     if depth:
-        return _exactly((name.rsplit(".", depth)[0] for name in spec.spellings), r"(?:\..*)?")
+        return _exactly((name.rsplit(".", depth)[0] for name in spec.spellings), _OR_WITHIN)
     leaf = spec.fused_into.rpartition(".")[2]
     return _exactly([*spec.spellings, *(f"{n.rpartition('.')[0]}.{leaf}" for n in spec.spellings)])
 

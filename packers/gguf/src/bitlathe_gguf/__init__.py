@@ -6,8 +6,8 @@ from bitlathe.manifest import Capabilities, Options, PackerManifest
 
 
 class GgufOptions(Options):
-    gguf_embeddings: Literal["q8_0", "float"] = Field(
-        "q8_0", description="How to store the embeddings and a float output layer."
+    gguf_embeddings: Literal["q8_0", "float"] | None = Field(
+        None, description="For the embeddings and a float output layer. Default: q8_0 if allowed."
     )
 
 

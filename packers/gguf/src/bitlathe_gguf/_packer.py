@@ -18,12 +18,15 @@ from bitlathe.contracts import (
     StoredTensors,
     TensorSpec,
 )
+from bitlathe.errors import RecipeError
 from bitlathe.hooks import hookimpl
 from bitlathe_gguf import GgufOptions, _architecture, _blocks, _container
 from bitlathe_gguf._container import SUFFIX
 from bitlathe_gguf._tokenizer import Vocabulary
 
 _FLOAT = 16
+# Generous, so that a size budget holds. The tokenizer is not at hand when a run is planned.
+_METADATA_BYTES, _BYTES_PER_TOKEN = 32_000, 64
 
 
 class _Config(Dialect):
@@ -38,15 +41,16 @@ class _Config(Dialect):
 class Gguf:
     options: GgufOptions
 
-    @property
-    def _rounds_tables(self) -> bool:
-        return self.options.gguf_embeddings == "q8_0"
+    def _rounds_tables(self, plan: Plan) -> bool:
+        if plan.exact and self.options.gguf_embeddings == "q8_0":
+            raise RecipeError("--gguf-embeddings q8_0 rounds weights: pass --lossy to accept that.")
+        return not plan.exact and self.options.gguf_embeddings != "float"
 
     @hookimpl
     def bitlathe_write_config(self, plan: Plan) -> dict[str, Any]:
         _architecture.require_supported(plan)
         config, main = plan.layout.model.config, plan.main_scheme
-        if self._rounds_tables:
+        if self._rounds_tables(plan):
             plan.notes.append("The embeddings and a float output layer are stored as Q8_0.")
         if (length := _architecture.context_length(config)) < config.max_position_embeddings:
             plan.notes.append(f"llama.cpp's context is set to the sliding window of {length}.")
@@ -100,12 +104,13 @@ class Gguf:
 
     @hookimpl
     def bitlathe_measure_container(self, plan: Plan, specs: Mapping[str, TensorSpec]) -> int:
-        entries = _container.list_entries(plan, specs, self._rounds_tables)
-        return sum(math.prod(entry.byte_shape) for entry in entries)
+        entries = _container.list_entries(plan, specs, self._rounds_tables(plan))
+        metadata = _METADATA_BYTES + _BYTES_PER_TOKEN * plan.layout.model.config.vocab_size
+        return metadata + sum(math.prod(entry.byte_shape) for entry in entries)
 
     @hookimpl
     def bitlathe_write_container(self, plan: Plan, tensors: StoredTensors, path: Path) -> None:
-        _container.write(plan, tensors, path, self._rounds_tables)
+        _container.write(plan, tensors, path, self._rounds_tables(plan))
 
     @hookimpl
     def bitlathe_open_container(self, path: Path) -> StoredTensors:

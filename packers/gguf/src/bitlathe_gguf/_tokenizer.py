@@ -38,8 +38,14 @@ class Vocabulary:
             ) from error
         model = self._layout["model"]
         self._size, self._is_sentencepiece = size, bool(model.get("byte_fallback"))
-        self._splitter = SPLITTERS.get(tuple(_steps(self._layout["pre_tokenizer"])))
-        if model["type"] != "BPE" or not (self._is_sentencepiece or self._splitter):
+        self._splitter = SPLITTERS.get(steps := tuple(_steps(self._layout["pre_tokenizer"])))
+        normalizer = self._layout["normalizer"] or {}
+        changes = {step["type"] for step in normalizer.get("normalizers", [normalizer]) if step}
+        if self._is_sentencepiece:
+            is_known = changes <= {"Prepend", "Replace"} and set(steps) <= {"Metaspace"}
+        else:
+            is_known = changes <= {"NFC"} and self._splitter is not None
+        if model["type"] != "BPE" or not is_known:
             raise ModelError(
                 "llama.cpp is not known to split text as this model's tokenizer does. "
                 "Use another --format."
