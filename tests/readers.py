@@ -42,6 +42,7 @@ class Readers:
                     [python, ROOT / "tests/reader_process.py", module],
                     env={
                         **os.environ,
+                        "TORCH_COMPILE_DISABLE": "1",
                         "EXTRA_SITE": site.getsitepackages()[0] * (reader == "both"),
                     },
                     stdin=subprocess.PIPE,

@@ -175,3 +175,10 @@ def test_other_habits():
         "--",
         "--a_b",
     ]
+
+
+def test_checking_a_plugin(install):
+    assert cli("plugins", "check", "minmax").exit_code == 0
+    install("observer", "idle", "Plugin = Base\nMANIFEST = ObserverManifest(**ABOUT)")
+    done = cli("plugins", "check", "idle")
+    assert done.exit_code == 1 and "does not implement bitlathe_observe" in done.stdout

@@ -66,7 +66,7 @@ class Environment:
         return subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_the_bundle_installs_and_quantizes(origin, llama, tmp_path):
     environment, target = Environment(tmp_path / "env"), f"git+file://{ROOT}"
     if origin == "wheel":
@@ -113,13 +113,15 @@ def test_generated_plugins_and_the_examples(saved, tmp_path):
     environment.install(
         *(f"./{kind}" for kind in kinds), ROOT / "examples/descent", ROOT / "examples/tiled"
     )
-    tests = [environment.python, "-m", "pytest", "-q", "--import-mode=importlib", *kinds]
-    done = subprocess.run(tests, cwd=environment.folder, capture_output=True, text=True)
-    assert "18 passed" in done.stdout, done.stdout
-
     for name in ("descent", "tiled"):
-        done = environment.bitlathe("plugins", "check", name)
-        assert done.returncode == 0 and "passed" in done.stdout, done.stdout
+        generated = (environment.folder / "packer/tests/test_conformance.py").read_text()
+        own = generated.replace('"my-packer", "packer"', repr(name))
+        (environment.folder / f"test_{name}.py").write_text(own)
+    targets = [*kinds, "test_descent.py", "test_tiled.py"]
+    tests = [environment.python, "-m", "pytest", "-q", "--import-mode=importlib", *targets]
+    done = subprocess.run(tests, cwd=environment.folder, capture_output=True, text=True)
+    assert not done.returncode and "27 passed" in done.stdout, done.stdout
+
     odd = saved(intermediate_size=8192 + 64, head_dim=24)
     done = environment.bitlathe(
         "plan", odd, "--format", "tiled", "--algo", "descent", "--passes", "1"

@@ -109,7 +109,7 @@ def test_a_broad_pattern_spares_the_router(saved):
     [
         ({}, []),
         ({"bits": 3}, []),
-        ({"asym": True}, ["vLLM", "SGLang"]),
+        ({"asym": True, "bits": 8}, ["vLLM", "SGLang"]),
         ({"format": "auto_gptq", "bits": 3}, ["vLLM"]),
         ({"format": "auto_gptq", "asym": True}, ["vLLM"]),
         ({"format": "auto_gptq", "asym": True, "layer": ["mlp:bits=8"]}, ["transformers", "vLLM"]),

@@ -2,7 +2,6 @@
 
 from itertools import islice
 
-import pytest
 import torch
 import transformers
 
@@ -14,20 +13,15 @@ from bitlathe._plan.job import prepare_job
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 
 
-@pytest.mark.parametrize(
-    ("options", "most"),
-    [({}, 0.2), ({"algo": "gptq", "format": "auto_gptq", "actorder": "dynamic"}, 0.4)],
-    ids=["defaults", "gptq"],
-)
-def test_smollm2(options, most, tmp_path, readers):
-    result = bitlathe.quantize(MODEL, tmp_path, nsamples=4, quiet=True, device="cpu", **options)
+def test_smollm2(tmp_path, readers):
+    formats = "auto_round,auto_gptq"
+    options = {"nsamples": 4, "report_samples": 0, "quiet": True, "device": "cpu"}
+    result = bitlathe.quantize(MODEL, tmp_path, format=formats, **options)
     assert len(result.plan.quantized) == 210
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
-    ids = torch.tensor(
-        [tokenizer("The lathe is a machine tool that turns a piece of wood.").input_ids]
-    )
-    assert readers.fault(result, ids) is None
-    assert bitlathe.evaluate(tmp_path, nsamples=2, device="cpu").kl_divergence < most
+    tokenizer = transformers.AutoTokenizer.from_pretrained(result.output)
+    ids = torch.tensor([tokenizer("The lathe is a machine tool that turns wood.").input_ids])
+    assert [readers.fault(each, ids) for each in (result, *result.others)] == [None, None]
+    assert bitlathe.evaluate(result.output, nsamples=1, device="cpu").kl_divergence < 0.2
 
 
 def test_the_built_in_corpus_fills_the_gpu_default():

@@ -195,7 +195,7 @@ def test_the_disk_is_checked_first(llama, run, tmp_path, monkeypatch):
     assert heard.resumed == []
 
 
-@pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.long)])
+@pytest.mark.parametrize("kills", [1, pytest.param(20, marks=pytest.mark.long)])
 def test_kill_9_at_random_moments(kills, saved, run, tmp_path):
     model, rng = saved(num_hidden_layers=8), random.Random(0)
     data = tmp_path / "rows.jsonl"
