@@ -15,7 +15,7 @@ parser.add_argument("--work", type=Path, required=True)
 work = parser.parse_args().work.resolve()
 
 model = write_model(work / "large-block", blocks=1, hidden=4096, inner=14336)
-tokens = write_tokens(work / "large-block.jsonl", 32, 512)
+tokens = write_tokens(work / "large-block.jsonl", 8, 512)
 # Random weights have no quality to report.
 for tool, extra in [("bitlathe", "--algo gptq --report-samples 0"), ("llm-compressor", "")]:
     shutil.rmtree(out := work / "large-block-out", ignore_errors=True)

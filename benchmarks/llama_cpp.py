@@ -28,7 +28,8 @@ def output_of(*words):
 
 
 # The built-in corpus calibrates ours, so WikiText is out of domain for it.
-plan = bitlathe.quantize(MODEL, work / "gguf", format="gguf", overwrite=True, quiet=True).plan
+options = {"effort": "quick", "overwrite": True, "quiet": True}
+plan = bitlathe.quantize(MODEL, work / "gguf", format="gguf", **options).plan
 unquantized = replace(plan, layers=[replace(layer, scheme=None) for layer in plan.layers])
 source = SafetensorsFile(plan.source_folder / "model.safetensors")
 write(unquantized, source, original := work / "original.gguf", round_tables=False)
