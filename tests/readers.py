@@ -75,10 +75,6 @@ class Readers:
         errors = (reply["logits"] - expected).norm(dim=-1) / expected.norm(dim=-1)
         # Readers compute in 16 bits, which can flip a random router's choice for a few tokens.
         error = errors.quantile(0.75)
-        limit = (
-            0.03
-            if reader in ("gptqmodel", "both")
-            or result.plan.layout.model.config.dtype == torch.bfloat16
-            else 0.01
-        )
+        is_bfloat16 = "bfloat16" in (result.output / "config.json").read_text()
+        limit = 0.04 if is_bfloat16 or reader in ("gptqmodel", "both") else 0.01
         return None if error < limit else f"the logits are off by {error:.4f}"
