@@ -11,7 +11,7 @@ from bitlathe.contracts import LayerSpec, Plan
 
 # Measured on Linux: Python with torch and transformers, and what calibrating adds to that.
 _LIBRARIES = 430e6
-_CALIBRATION_LIBRARIES = 190e6
+_CALIBRATION_LIBRARIES = 140e6
 _FLOAT = 4
 # For a budget. Sums over whole layers settle after few tokens, and each is stored at every block.
 MEASURED_SEQUENCES = 16
