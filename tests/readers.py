@@ -76,5 +76,5 @@ class Readers:
         # Readers compute in 16 bits, which can flip a random router's choice for a few tokens.
         error = errors.quantile(0.75)
         is_bfloat16 = "bfloat16" in (result.output / "config.json").read_text()
-        limit = 0.04 if is_bfloat16 or reader in ("gptqmodel", "both") else 0.01
+        limit = 0.03 if is_bfloat16 or reader in ("gptqmodel", "both") else 0.01
         return None if error < limit else f"the logits are off by {error:.4f}"
