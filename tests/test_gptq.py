@@ -113,10 +113,7 @@ def test_each_algorithm_improves_on_the_last(family, saved, run):
 
 def test_lathe_without_repair_is_gptq_where_no_residual_is_seen(saved, run):
     model = saved("gemma3_text")  # it normalises each branch before adding it
-    plain, unrepaired = (
-        run(model, algo="gptq", damp=0.1),
-        run(model, algo="lathe", repair=0, damp=0.1),
-    )
+    plain, unrepaired = run(model, algo="gptq", damp=0), run(model, algo="lathe", repair=0, damp=0)
     assert files(plain.output)["model.safetensors"] == files(unrepaired.output)["model.safetensors"]
 
 

@@ -31,6 +31,9 @@ class LoadedBlock(Block):
             p.spec.name: Layer(p.spec.name, runner.tensor(p.spec.weight).contiguous(), p.scheme)
             for p in packed
         }
+        units = [unit for unit in job.units if unit]
+        later = units[units.index(name) + 1 :]
+        self.blocks_after = sum(bool(job.units[unit].packed) for unit in later)
         conversion = job.model.conversion
         self.vectors = {
             parameter: runner.tensor(Slot(parameter))

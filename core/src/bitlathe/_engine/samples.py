@@ -10,9 +10,6 @@ from bitlathe._engine.passes import Pass
 from bitlathe._engine.trace import ResidualLink
 from bitlathe.contracts import LayerCall, Sample
 
-# Products over fewer tokens than this spend their time on the totals, not on the tokens.
-_LEAST_TOKENS = 1024
-
 
 def calls_by_layer(waiting: Pass) -> dict[str, LayerCall]:
     return {name: call for call in waiting.calls for name in call.layers}
@@ -53,7 +50,9 @@ class Gatherer:
     def add(self, sample: Sample) -> Iterator[Sample]:
         if len(sample.inputs):
             self._parts.append(sample)
-        if sum(len(part.inputs) for part in self._parts) >= _LEAST_TOKENS:
+        # With fewer tokens, adding to the totals would cost more than joining the samples does.
+        least = min(max(sample.inputs.shape[1] // 4, 512), 2048)
+        if sum(len(part.inputs) for part in self._parts) >= least:
             yield from self.flush()
 
     def flush(self) -> Iterator[Sample]:

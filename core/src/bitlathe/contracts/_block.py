@@ -71,6 +71,8 @@ class Block(ABC):
     generator: torch.Generator
     """A CPU generator seeded for this block alone, so that a resumed run repeats exactly."""
     batch_count: int
+    blocks_after: int
+    """How many later blocks have layers to quantize."""
     processes: int
     """How many processes run this code in step. Each one sees the same values from every method."""
 

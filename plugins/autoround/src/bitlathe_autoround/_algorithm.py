@@ -82,7 +82,10 @@ class AutoRound:
         )
         if output.requires_grad:
             # The gradient of the squared error, up to a factor that taking signs removes.
-            output.backward((output.detach() - target).to(output.dtype))
+            gradient = output.detach() - target
+            if self.options.warm_start:
+                gradient /= _squared_sizes(target)
+            output.backward(gradient.to(output.dtype))
 
     def _rates(self, bits: int) -> tuple[float, float]:
         """The first steps for rounding and for clipping."""
@@ -92,7 +95,7 @@ class AutoRound:
         )
         if options.warm_start:
             # A changed code undoes the sweep's compensation; a finer grid has less to gain.
-            rate, clip_rate = options.lr or 0.0, 1.6 / 2**bits / options.iters
+            rate, clip_rate = options.lr or 0.0, min(0.4, 3.2 / 2**bits) / options.iters
         return rate, (options.minmax_lr or clip_rate) if options.minmax_tuning else 0.0
 
     def _mixed_precision(self, block: Block) -> bool:
@@ -106,6 +109,13 @@ class AutoRound:
         if self.options.amp and not native:
             block.note("this device has no bfloat16 units, so tuning ran in float32")
         return native and self.options.amp is not False
+
+
+def _squared_sizes(states: Tensor) -> Tensor:
+    """A few tokens and channels are huge. Norms scale them down, and their errors with them."""
+    squares = states.float().square()
+    tokens = squares.mean(-1, keepdim=True).clamp(min=1e-12)
+    return tokens * (1 + (squares / tokens).flatten(0, -2).mean(0))
 
 
 def _shuffled_batches(block: Block) -> Iterator[int]:

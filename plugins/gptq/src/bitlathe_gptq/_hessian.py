@@ -36,12 +36,12 @@ class Hessian(Statistics):
     @staticmethod
     def columns(rows: Tensor, sample: Sample) -> Tensor:
         """[tokens, n] as [n, tokens], each token weighted as its router weighs it."""
-        if sample.token_weights is not None:
-            rows = rows * sample.token_weights[:, None]
         dtype = torch.bfloat16 if rows.is_cuda else torch.float32  # for the tensor cores
         # Tokens of zeros add nothing, and spare the product a new shape for every expert.
-        columns = rows.new_zeros(rows.shape[1], len(rows) + -len(rows) % 64, dtype=dtype)
-        columns[:, : len(rows)] = rows.T
+        columns = rows.new_empty(rows.shape[1], len(rows) + -len(rows) % 64, dtype=dtype)
+        columns[:, : len(rows)], columns[:, len(rows) :] = rows.T, 0
+        if sample.token_weights is not None:
+            columns[:, : len(rows)] *= sample.token_weights
         return columns
 
 
@@ -55,6 +55,8 @@ class Factor:
 
     order: Tensor
     lower: Tensor
+    damping: Tensor
+    """[batch, columns]: what was added to each diagonal, in the columns' own order."""
 
     def arrange(self, matrices: Tensor) -> Tensor:
         """[batch, rows, columns] as [batch, columns in `order`, rows]."""
@@ -77,11 +79,14 @@ class Factor:
 
 
 def factorize(
-    block: Block, hessians: Mapping[Group, Hessian], damp: float, reorder: bool
+    block: Block, hessians: Mapping[Group, Hessian], damp: float, reorder: bool, skew: float = 0
 ) -> Factor:
-    """Damp and factor the Hessians, which are used up. `reorder` puts busy columns first."""
+    """Damp and factor the Hessians, which are used up. `reorder` puts busy columns first.
 
-    def one(group: Group) -> tuple[Tensor, Tensor]:
+    The damping is shared among the columns as the diagonal to the power of `skew`.
+    """
+
+    def one(group: Group) -> tuple[Tensor, Tensor, Tensor]:
         totals, name = hessians[group].totals, group[0].name
         hessian, tokens = totals.pop("hessian"), int(totals["tokens"])
         order = torch.arange(len(hessian), device=hessian.device)
@@ -92,13 +97,12 @@ def factorize(
         least = 1 - tokens / len(hessian)
         if tokens and least > damp:
             block.note("fewer calibration tokens than columns, so damping was raised", name)
-        return order, _damped_factor(block, name, hessian, max(damp, least))
+        lower, damping = _damped_factor(block, name, hessian, max(damp, least), skew)
+        return order, lower, damping[order.argsort()]
 
     if len(hessians) == 1:  # waiting for another process's factor would save nothing
-        order, lower = one(next(iter(hessians)))
-        return Factor(order[None], lower[None])
-    orders, lowers = zip(*block.map(one, list(hessians)), strict=True)
-    return Factor(torch.stack(orders), torch.stack(lowers))
+        return Factor(*(part[None] for part in one(next(iter(hessians)))))
+    return Factor(*map(torch.stack, zip(*block.map(one, list(hessians)), strict=True)))
 
 
 def _permuted(triangle: Tensor, order: Tensor) -> Tensor:
@@ -110,20 +114,23 @@ def _permuted(triangle: Tensor, order: Tensor) -> Tensor:
     return result
 
 
-def _damped_factor(block: Block, name: str, hessian: Tensor, asked: float) -> Tensor:
+def _damped_factor(
+    block: Block, name: str, hessian: Tensor, asked: float, skew: float
+) -> tuple[Tensor, Tensor]:
     diagonal = hessian.diagonal().clone()
     mean = float(diagonal.mean()) or 1.0
     # A column that calibration left at zero is coupled to no other, so it is simply rounded.
-    diagonal[diagonal == 0] = 0.01 * mean
-    damp = asked
+    floor = (diagonal == 0) * (0.01 * mean)
+    shares, damp = (diagonal + floor) ** skew, asked
     while damp < _MOST_DAMPING:
-        hessian.diagonal().copy_(diagonal + damp * mean)
+        damping = floor + damp * mean * (shares / shares.mean())
+        hessian.diagonal().copy_(diagonal + damping)
         lower, failed = torch.linalg.cholesky_ex(hessian)
         # Rounding can let a singular matrix through, with pivots that are pure noise.
         if not failed and bool((lower.diagonal().square() > 1e-5 * hessian.diagonal()).all()):
             if damp != asked:
                 block.note(f"the Hessian was singular, so damping was raised to {damp:g}", name)
-            return lower
+            return lower, damping
         damp = max(10 * damp, 0.001)
     raise ModelError(f"The calibration inputs of {name} are too large to sum in float32.")
 

@@ -4,7 +4,9 @@ from bitlathe.manifest import AlgorithmManifest, Options
 
 
 class LatheOptions(Options):
-    repair: float = Field(0.5, ge=0, le=1, description="The share of inherited error to repair.")
+    repair: float = Field(
+        0.5, ge=0, le=1, description="The share of inherited error to repair; doubled at the end."
+    )
     damp: float = Field(0.2, ge=0, le=100, description="As a share of the Hessian's mean diagonal.")
 
 

@@ -18,26 +18,34 @@ from bitlathe_lathe import LatheOptions
 
 __all__ = ["solve_block"]
 
+# Other text departs most from the calibration data in the busy columns, so they are damped more.
+_DAMPING_SKEW = 0.5
+
 
 def solve_block(block: Block, options: LatheOptions) -> dict[str, QuantizedWeight]:
     """Solve every stage in turn, and leave the results in use in `block`."""
+    # A partial repair overfits less, and later blocks take up the rest. The last ones cannot wait.
+    repair = min(1, options.repair * (1 + 1 / max(block.blocks_after, 1)))
     results: dict[str, QuantizedWeight] = {}
     for stage in block.stages():
         for groups in solver.batches(stage):
             drifts = {group: _Drift(group) for group in groups}
             stage.feed(drifts, reference=True)
-            factor = solver.factorize(block, drifts, options.damp, reorder=True)
-            targets = factor.divide(torch.stack([drift.take() for drift in drifts.values()]))
-            targets.mul_(options.repair).add_(solver.stack_weights(groups))
+            factor = solver.factorize(block, drifts, options.damp, True, _DAMPING_SKEW)
+            # With Y = W X + D, the full repair gives (Y X~^T + W damping) H^-1.
+            weights = solver.stack_weights(groups)
+            targets = torch.stack([drift.take() for drift in drifts.values()])
+            targets = factor.divide(targets.addcmul_(weights, factor.damping[:, None]))
+            targets = weights.lerp_(targets, repair)
             results |= solver.solve(block, groups, targets, factor)
-            del factor, targets
+            del factor, targets, weights
         for name, weight in results.items():
             block.use(name, weight)
     return results
 
 
 class _Drift(solver.Hessian):
-    """H, and (W (X - X~) + D) X~^T by the cheaper of two routes."""
+    """H, and (W X + D) X~^T by the cheaper of two routes."""
 
     def __init__(self, group: solver.Group) -> None:
         super().__init__(group)
@@ -45,28 +53,23 @@ class _Drift(solver.Hessian):
 
     def add(self, sample: Sample) -> None:
         assert sample.reference_inputs is not None
-        inputs, missing = sample.inputs, sample.reference_inputs - sample.inputs
-        route, weight = "input drift", self._group[0].weight
+        route, wanted = "by inputs", sample.reference_inputs
         if sample.residual is not None and sample.reference_residual is not None:
-            route = "output drift"
-            missing = product(missing, weight) + (sample.reference_residual - sample.residual)
-            sample = _weighted_by_norm(sample, sample.residual)
-        columns = self.columns(inputs, sample)
-        self.add_columns(columns, len(inputs))
-        drift = product(self.columns(missing, sample), columns)
-        self.totals[route] = self.totals[route].add_(drift) if route in self.totals else drift
+            stream = product(wanted, self._group[0].weight).add_(sample.reference_residual)
+            # The next norm divides each token by its size in the stream, and its error with it.
+            sizes = stream.square().mean(1).sqrt().clamp(min=1e-6)
+            route, wanted = "by outputs", stream.sub_(sample.residual)
+            sample = Sample(sample.inputs, token_weights=1 / sizes)
+        columns = self.columns(sample.inputs, sample)
+        self.add_columns(columns, len(sample.inputs))
+        cross = product(self.columns(wanted, sample), columns)
+        self.totals[route] = self.totals[route].add_(cross) if route in self.totals else cross
 
     def take(self) -> Tensor:
-        """The drift in the outputs, [rows, columns]. The totals are used up."""
-        if "output drift" in self.totals:
-            return self.totals.pop("output drift")
+        """The sum as [rows, columns]. The totals are used up."""
+        if "by outputs" in self.totals:
+            return self.totals.pop("by outputs")
         weights = solver.stack_weights([self._group])[0]
-        if "input drift" in self.totals:
-            return product(weights, self.totals.pop("input drift").T)
+        if "by inputs" in self.totals:
+            return product(weights, self.totals.pop("by inputs").T)
         return weights.zero_()
-
-
-def _weighted_by_norm(sample: Sample, residual: Tensor) -> Sample:
-    """The next norm divides each token by its size, and its error with it."""
-    sizes = residual.float().square().mean(1).sqrt().clamp(min=1e-6)
-    return Sample(sample.inputs, token_weights=1 / sizes)
