@@ -1,10 +1,8 @@
-"""What the benchmarks share: environments, texts, and timing a whole process."""
+"""What the benchmarks share: environments, commands and texts."""
 
 import json
-import os
 import subprocess
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -15,12 +13,6 @@ REQUIREMENTS = {
     "gptqmodel": "gptqmodel==7.6.0",
     "bitlathe": f"--editable={HERE.parent}",
 }
-
-
-@dataclass(frozen=True)
-class Cost:
-    seconds: float
-    peak_mb: float
 
 
 def environment(work: Path, tool: str) -> Path:
@@ -49,28 +41,6 @@ def command(
         words += ["--bits", bits, "--group-size", group_size, "--device", "cpu"]
         words += ["--nsamples", len(rows), "--seqlen", len(json.loads(rows[0])["input_ids"])]
     return [*map(str, words), *extra.split()]
-
-
-def measure(words: list[str], log: Path) -> Cost:
-    """Wall time and peak resident memory of one process, from start to exit."""
-    env = {
-        **os.environ,
-        "GPTQMODEL_CPU_WORKERS": str(os.cpu_count()),
-        # A new work folder starts with no compiled kernels, as a new install does.
-        "NUMBA_CACHE_DIR": str(log.parent / "numba-cache"),
-    }
-    with log.open("w") as stream:
-        done = subprocess.run(
-            [sys.executable, HERE / "stopwatch.py", *words],
-            stdout=subprocess.PIPE,
-            stderr=stream,
-            cwd=log.parent,
-            env=env,
-            check=False,
-        )
-    if done.returncode:
-        raise SystemExit(f"{' '.join(words)} failed; see {log}")
-    return Cost(*json.loads(done.stdout))
 
 
 def technical_text() -> str:

@@ -7,8 +7,9 @@ import argparse
 import shutil
 from pathlib import Path
 
-from harness import command, measure
+from harness import command
 from synthetic import write_model, write_tokens
+from timing import Entry, take_turns
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--work", type=Path, required=True)
@@ -16,10 +17,14 @@ work = parser.parse_args().work.resolve()
 
 model = write_model(work / "large-block", blocks=1, hidden=4096, inner=14336)
 tokens = write_tokens(work / "large-block.jsonl", 8, 512)
+entries = []
 # Random weights have no quality to report.
-for tool, extra in [("bitlathe", "--algo gptq --report-samples 0"), ("llm-compressor", "")]:
-    shutil.rmtree(out := work / "large-block-out", ignore_errors=True)
-    cost = measure(
-        command(work, tool, model, tokens, out, (4, 128), extra), work / "large-block.log"
-    )
-    print(f"{tool} {extra}: {cost.seconds:.0f} s, {cost.peak_mb:.0f} MB", flush=True)
+for tool, extra, seconds in [
+    ("bitlathe", "--algo gptq --report-samples 0", 90),
+    ("llm-compressor", "", 240),
+]:
+    shutil.rmtree(out := work / f"large-block-{tool}", ignore_errors=True)
+    words = command(work, tool, model, tokens, out, (4, 128), extra)
+    entries.append(Entry(words, out.with_suffix(".log"), seconds))
+for entry, cost in take_turns(entries):
+    print(f"{entry.log.stem}: {cost.seconds:.0f} s, {cost.peak_mb:.0f} MB", flush=True)

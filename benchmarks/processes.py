@@ -4,14 +4,14 @@ python benchmarks/processes.py --wikitext DIR --work DIR [--algo NAME]
 """
 
 import argparse
-import json
 import os
 import shutil
 from pathlib import Path
 
-from harness import command, measure
+from harness import command
 from run import GROUP_SIZE, MODEL
 from scoring import write_texts
+from timing import Entry, take_turns
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--wikitext", type=Path, required=True)
@@ -22,18 +22,13 @@ work = args.work.resolve()
 tokens = write_texts(MODEL, args.wikitext, work)
 os.environ |= {"OMP_NUM_THREADS": "1", "NUMBA_NUM_THREADS": "1"}
 
-seconds = []
+entries = []
 for count in (1, 2):
     shutil.rmtree(out := work / f"processes-{count}", ignore_errors=True)
     flags = f"--algo {args.algo} --report-samples 0"
     python, *words = command(work, "bitlathe", MODEL, tokens, out, (4, GROUP_SIZE), flags)
-    launcher = [
-        "-m",
-        "torch.distributed.run",
-        f"--nproc-per-node={count}",
-        "--master-addr=127.0.0.1",
-    ]
-    seconds.append(measure([python, *launcher, *words], work / f"processes-{count}.log").seconds)
-    phases = json.loads((out / "report.json").read_text())["seconds"]
-    print(f"{count}: {seconds[-1]:.1f} s;", ", ".join(f"{k} {v:.1f}" for k, v in phases.items()))
-print(f"Speed-up: {seconds[0] / seconds[1]:.2f}x")
+    launcher = f"-m torch.distributed.run --nproc-per-node={count} --master-addr=127.0.0.1"
+    launcher += f" --master-port={29500 + count}"
+    entries.append(Entry([python, *launcher.split(), *words], out.with_suffix(".log"), 150 / count))
+seconds = {entry.log.stem: cost.seconds for entry, cost in take_turns(entries)}
+print(seconds, f"Speed-up: {seconds['processes-1'] / seconds['processes-2']:.2f}x")

@@ -14,52 +14,68 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
-from harness import HERE, command, measure
+from harness import HERE, command
 from scoring import write_texts
+from timing import Entry, take_turns
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 GROUP_SIZE = 64
 TUNED = "--algo autoround --no-amp"
+WARM = f"{TUNED} --warm-start --iters 100"
 
-# name: (tool, bits, further arguments)
-ROWS = {
-    "auto-round 4": ("auto-round", 4, ""),
-    "llm-compressor 4": ("llm-compressor", 4, ""),
-    "GPTQModel 4": ("gptqmodel", 4, ""),
-    "auto-round alg_ext 4": ("auto-round", 4, "alg_ext"),
-    "auto-round 3": ("auto-round", 3, ""),
-    "gptq 4": ("bitlathe", 4, "--algo gptq"),
-    "gptq minmax 4": ("bitlathe", 4, "--algo gptq --observer minmax"),
-    "autoround 4": ("bitlathe", 4, TUNED),
-    "auto-round alg_ext 2": ("auto-round", 2, "alg_ext"),
-    "lathe 4": ("bitlathe", 4, "--algo lathe"),
-    "lathe 3": ("bitlathe", 3, "--algo lathe"),
-    "autoround warm 4": ("bitlathe", 4, f"{TUNED} --warm-start --iters 100"),
-    "autoround warm 2": ("bitlathe", 2, f"{TUNED} --warm-start --iters 100"),
-}
+# The rows of one heat take turns on the CPU. name: (tool, bits, further arguments, rough seconds)
+HEATS = [
+    {
+        "auto-round 4": ("auto-round", 4, "", 1200),
+        "autoround 4": ("bitlathe", 4, TUNED, 850),
+        "lathe 4": ("bitlathe", 4, "--algo lathe", 160),
+    },
+    {
+        "llm-compressor 4": ("llm-compressor", 4, "", 210),
+        "GPTQModel 4": ("gptqmodel", 4, "", 280),
+        "gptq 4": ("bitlathe", 4, "--algo gptq", 100),
+        "gptq minmax 4": ("bitlathe", 4, "--algo gptq --observer minmax", 100),
+    },
+    {
+        "auto-round 3": ("auto-round", 3, "", 1200),
+        "lathe 3": ("bitlathe", 3, "--algo lathe", 160),
+    },
+    {
+        "auto-round alg_ext 4": ("auto-round", 4, "alg_ext", 1300),
+        "autoround warm 4": ("bitlathe", 4, WARM, 550),
+    },
+    {
+        "auto-round alg_ext 2": ("auto-round", 2, "alg_ext", 1300),
+        "autoround warm 2": ("bitlathe", 2, WARM, 550),
+    },
+]
+ROWS = [name for heat in HEATS for name in heat]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--wikitext", type=Path, required=True)
     parser.add_argument("--work", type=Path, required=True)
-    parser.add_argument("--only", nargs="+", choices=ROWS, default=list(ROWS), metavar="ROW")
+    parser.add_argument("--only", nargs="+", choices=ROWS, default=ROWS, metavar="ROW")
     args = parser.parse_args()
     work = args.work.resolve()
     tokens = write_texts(MODEL, args.wikitext, work)
 
-    for name in args.only:
-        tool, bits, extra = ROWS[name]
-        folder = work / "rows" / name.replace(" ", "-")
-        if (folder / "cost.json").exists():
-            continue
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
-        words = command(work, tool, MODEL, tokens, folder / "out", (bits, GROUP_SIZE), extra)
-        cost = measure(words, work / f"{folder.name}.log")
-        row = {"name": name, "tool": tool, "bits": bits, **asdict(cost)}
-        (folder / "cost.json").write_text(json.dumps(row))
-        print(f"{name}: {cost.seconds:.0f} s, {cost.peak_mb:.0f} MB", flush=True)
+    for heat in HEATS:
+        entries, rows = [], {}
+        for name, (tool, bits, extra, seconds) in heat.items():
+            folder = work / "rows" / name.replace(" ", "-")
+            if name not in args.only or (folder / "cost.json").exists():
+                continue
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(parents=True)
+            words = command(work, tool, MODEL, tokens, folder / "out", (bits, GROUP_SIZE), extra)
+            entries.append(Entry(words, log := work / f"{folder.name}.log", seconds))
+            rows[log] = folder, {"name": name, "tool": tool, "bits": bits}
+        for entry, cost in take_turns(entries):
+            folder, row = rows[entry.log]
+            (folder / "cost.json").write_text(json.dumps(row | asdict(cost)))
+            print(f"{row['name']}: {cost.seconds:.0f} s, {cost.peak_mb:.0f} MB", flush=True)
     subprocess.run([sys.executable, HERE / "report.py", MODEL, work], check=True)
 
 

@@ -9,8 +9,9 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from harness import environment, measure
+from harness import environment
 from synthetic import write_model, write_tokens
+from timing import measure
 
 SMALL = {"hidden": 512, "inner": 1536}
 # name: (model, (sequences, length), flags)
