@@ -5,7 +5,10 @@ from bitlathe.manifest import AlgorithmManifest, Options
 
 class LatheOptions(Options):
     repair: float = Field(
-        0.5, ge=0, le=1, description="The share of inherited error to repair; doubled at the end."
+        0.5,
+        ge=0,
+        le=1,
+        description="Inherited error to repair, as a share; twice that in the last two blocks.",
     )
     damp: float = Field(0.2, ge=0, le=100, description="As a share of the Hessian's mean diagonal.")
 

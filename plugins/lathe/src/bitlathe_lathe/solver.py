@@ -25,7 +25,7 @@ _DAMPING_SKEW = 0.5
 def solve_block(block: Block, options: LatheOptions) -> dict[str, QuantizedWeight]:
     """Solve every stage in turn, and leave the results in use in `block`."""
     # A partial repair overfits less, and later blocks take up the rest. The last ones cannot wait.
-    repair = min(1, options.repair * (1 + 1 / max(block.blocks_after, 1)))
+    repair = options.repair if block.blocks_after >= 2 else min(1, 2 * options.repair)
     results: dict[str, QuantizedWeight] = {}
     for stage in block.stages():
         for groups in solver.batches(stage):
