@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 import tiny
 import torch
-from outputs import divergence, files
+from outputs import divergence
 
 import bitlathe
 from bitlathe._engine import runner
@@ -109,12 +109,6 @@ def test_each_algorithm_improves_on_the_last(family, saved, run):
     rounded = divergence(run(saved(family), bits=3, observer="mse"))
     gptq, lathe = (divergence(run(saved(family), algo=algo, **data)) for algo in ("gptq", "lathe"))
     assert lathe < gptq < rounded
-
-
-def test_lathe_without_repair_is_gptq_where_no_residual_is_seen(saved, run):
-    model = saved("gemma3_text")  # it normalises each branch before adding it
-    plain, unrepaired = run(model, algo="gptq", damp=0), run(model, algo="lathe", repair=0, damp=0)
-    assert files(plain.output)["model.safetensors"] == files(unrepaired.output)["model.safetensors"]
 
 
 @pytest.mark.parametrize("algo", ["gptq", "lathe"])

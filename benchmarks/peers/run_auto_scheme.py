@@ -9,8 +9,10 @@ from auto_round.schemes import QuantizationScheme
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 source, tokens, out, bits = sys.argv[1:]
-with open(tokens) as lines:
-    rows = [torch.tensor([json.loads(line)["input_ids"]]) for line in lines][:16]
+tokenizer, texts = AutoTokenizer.from_pretrained(source), f"{out}.texts.json"
+# AutoScheme reads text files only. It takes its default of 16 x 256 tokens from these.
+with open(tokens) as lines, open(texts, "w") as file:
+    json.dump([tokenizer.decode(json.loads(line)["input_ids"]) for line in lines], file)
 scheme = AutoScheme(
     avg_bits=float(bits),
     options=[QuantizationScheme(bits=width, group_size=64, sym=True) for width in (3, 4, 5, 6)],
@@ -19,12 +21,11 @@ scheme = AutoScheme(
 )
 tuner = AutoRound(
     AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32),
-    AutoTokenizer.from_pretrained(source),
+    tokenizer,
     scheme=scheme,
     iters=0,
-    dataset=rows,
-    nsamples=len(rows),
-    seqlen=rows[0].shape[1],
+    disable_opt_rtn=True,
+    dataset=texts,
     batch_size=1,
     amp=False,
     device_map="cpu",
