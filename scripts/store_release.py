@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import subprocess
+import sys
 from importlib.metadata import version
 from pathlib import Path
 
@@ -22,6 +24,7 @@ class Interrupter:
 folder = Path(__file__).resolve().parents[1] / "tests/released" / version("bitlathe")
 folder.mkdir(parents=True)
 os.chdir(folder)
+Path("surface.txt").write_bytes(subprocess.check_output([sys.executable, "../../surface.py"]))
 torch.manual_seed(0)
 sizes = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 32, "initializer_range": 0.2}
 config = LlamaConfig(**sizes, num_hidden_layers=2, num_attention_heads=1)

@@ -1,6 +1,5 @@
 """What a release made public keeps working, and what it stored keeps opening."""
 
-import importlib
 import json
 import re
 import shlex
@@ -9,13 +8,11 @@ from pathlib import Path
 
 import pytest
 import torch
-import typer
 from outputs import Recorder, tensors
 from readers import ROOT
+from surface import breaks, commands, hook_specs, public_modules, surface
 
 import bitlathe
-from bitlathe import hooks
-from bitlathe._cli.app import build_app
 from bitlathe._cli.habits import respelled
 
 RELEASES = sorted((ROOT / "tests/released").iterdir())
@@ -26,32 +23,16 @@ def listed(key):
     return set(re.findall("`([^`]+)`", SURFACE[key]))
 
 
-def commands(group=None, name="bitlathe"):
-    group = group or typer.main.get_command(build_app())
-    yield name, group
-    for word, command in getattr(group, "commands", {}).items():
-        yield from commands(command, f"{name} {word}")
-
-
 def test_the_public_modules_and_names_are_the_documented_ones():
-    found = {}
-    for source in ROOT.glob("[cop]*/**/src"):
-        for path in source.rglob("*.py"):
-            parts = [p for p in path.relative_to(source).with_suffix("").parts if p != "__init__"]
-            is_manifest = len(parts) == 1 and parts != ["bitlathe"]
-            if not is_manifest and not any(part.startswith("_") for part in parts):
-                found[".".join(parts)] = set(importlib.import_module(".".join(parts)).__all__)
+    found = {module.__name__: set(module.__all__) for module in public_modules()}
     assert found == {key: listed(key) for key in SURFACE if re.fullmatch(r"bitlathe[\w.]*", key)}
 
 
 def test_the_hooks_and_their_arguments_are_the_documented_ones():
     rows = re.findall(r"^\| `(\w+)\((.*?)\)`", (ROOT / "docs/plugins.md").read_text(), re.M)
-    specs = {
-        n.removeprefix("bitlathe_"): f for n, f in vars(hooks).items() if n.startswith("bitlathe_")
-    }
     assert dict(rows) == {
         name: ", ".join(spec.__code__.co_varnames[: spec.__code__.co_argcount])
-        for name, spec in specs.items()
+        for name, spec in hook_specs().items()
     }
 
 
@@ -98,6 +79,17 @@ def test_links_in_the_docs_lead_somewhere():
 @pytest.fixture(params=RELEASES, ids=lambda path: path.name)
 def stored(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "stored"))
+
+
+def test_the_released_surface_is_whole(stored):
+    rows = (line.split(":") for line in Path("surface.txt").read_text().splitlines())
+    assert list(breaks({name: words.split() for name, words in rows}, surface())) == []
+
+
+def test_a_break_of_the_surface_is_noticed():
+    released = {"f": ["a!", "b"], "g": [], "h": ["a!"], "hook k": ["a!"]}
+    current = {"f": ["a!", "c!"], "h": ["a", "b"], "hook k": ["a!", "b!"]}
+    assert list(breaks(released, current)) == ["f has lost b", "f now needs c", "g is gone"]
 
 
 def test_a_released_checkpoint_recipe_and_report(stored):
