@@ -51,6 +51,17 @@ SAVED_AS = {
 }
 
 
+def test_a_folder_is_read_from_the_file_that_says_most(tmp_path):
+    files = {
+        "config.json": {"quantization_config": {"quant_method": "gptq", "bits": 2}},
+        "quantize_config.json": {"quant_method": "gptq", "bits": 8},
+        "recipe.yaml": configs.dynamic_act_order(1),
+    }
+    for name, document in files.items():
+        (tmp_path / name).write_text(configs.as_text(document))
+        assert read_recipe(tmp_path, CATALOG) == read_recipe(document, CATALOG)
+
+
 @pytest.mark.parametrize("variant", SAVED_AS)
 @pytest.mark.parametrize("document", DOCUMENTS)
 def test_the_way_a_file_is_saved_changes_nothing(document, variant, tmp_path):

@@ -97,7 +97,7 @@ def compare(
     chosen = choose_device(device)
     opened = [open_sound(checkpoint, trust_remote_code, disable) for checkpoint in checkpoints]
     first = opened[0]
-    longest = getattr(first.model.text_config, "max_position_embeddings", None) or 2**31
+    longest = first.model.longest_sequence
     seqlen = min(512, longest) if seqlen is None else seqlen
     if nsamples < 1 or not 2 <= seqlen <= longest:
         raise RecipeError(f"--nsamples must be positive, and --seqlen from 2 to {longest}.")

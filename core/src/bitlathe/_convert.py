@@ -19,6 +19,7 @@ from bitlathe._plugins.discovery import Catalog, Plugin
 from bitlathe._plugins.selection import Plugins, bystanders
 from bitlathe._recipe.merge import refuse_stray_options
 from bitlathe._recipe.record import Provenance, installed_versions, read_record
+from bitlathe._tensors import relative_error
 from bitlathe._text import some
 from bitlathe.contracts import Grid, GridLimits, Plan, QuantizedWeight, Result
 from bitlathe.errors import ModelError, RecipeError
@@ -154,9 +155,7 @@ def _fitted(
             "pass --lossy to accept that."
         )
     fitted = replace(weight, codes=codes, grid=Grid(scales, zeros))
-    before = weight.dequantize()
-    error = torch.dist(fitted.dequantize(), before) / before.norm().clamp(min=1e-30)
-    record.weight_errors[name] = float(error)
+    record.weight_errors[name] = relative_error(fitted.dequantize(), weight.dequantize())
     for loss in losses:
         record.notes.setdefault(loss, []).append(name)
     return fitted

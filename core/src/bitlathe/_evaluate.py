@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 import torch
+from rich import filesize
 from torch import Tensor
 
 from bitlathe._checkpoint.reader import Checkpoint
@@ -22,7 +23,7 @@ from bitlathe._model.skeleton import build_skeleton
 from bitlathe._model.source import Source
 from bitlathe._plan.memory import default_budget
 from bitlathe._recipe.record import Record
-from bitlathe._text import size_text
+from bitlathe._tensors import relative_error
 from bitlathe.contracts import Quality
 from bitlathe.errors import DataError, ModelError, OutputError
 
@@ -95,7 +96,7 @@ def compare(
         needed = 4 * count_tokens(batches) * source.text_config.vocab_size
         if needed > shutil.disk_usage(folder).free:
             raise OutputError(
-                f"The source's logits need {size_text(needed)} in {folder.parent}: lower "
+                f"The source's logits need {filesize.decimal(needed)} in {folder.parent}: lower "
                 "--nsamples or --seqlen, or set TMPDIR to a folder with room."
             )
         states: States = defaultdict(list)
@@ -119,10 +120,10 @@ def _quality(
         totals += sum(_score(*part) for part in zip(*parts, strict=True))
         count += len(labels)
         del expected, logits
-    errors = {}
-    for block, own in states.items():
-        original = torch.cat(expected_states[block])
-        errors[block] = float(torch.dist(torch.cat(own), original) / original.norm())
+    errors = {
+        block: relative_error(torch.cat(own), torch.cat(expected_states[block]))
+        for block, own in states.items()
+    }
     loss, source_loss, divergence, agreement = (totals / count).tolist()
     return Quality(count, math.exp(loss), math.exp(source_loss), divergence, agreement, errors)
 

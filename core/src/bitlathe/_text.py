@@ -1,4 +1,4 @@
-"""Reading users' text files, and wording counts and sizes for them."""
+"""Reading users' text files, and wording lists and flags for them."""
 
 import codecs
 from collections.abc import Collection
@@ -28,8 +28,5 @@ def some(names: Collection[str], most: int = 3) -> str:
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
 
 
-def size_text(count: float) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6)):
-        if count >= scale:
-            return f"{count / scale:.1f} {unit}"
-    return f"{count / 1e3:.1f} kB"
+def flag(option: str) -> str:
+    return "--" + option.replace("_", "-")

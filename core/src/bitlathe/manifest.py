@@ -125,6 +125,10 @@ class PackerManifest(Manifest):
     """The `quant_method` that this format's checkpoints declare in config.json."""
     config_files: tuple[str, ...] = ()
     """Files beside config.json that get a copy of the `quantization_config`."""
+    recipe_files: tuple[str, ...] = ()
+    """Other files that `--recipe FOLDER` looks for, before any config."""
+    aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """Other tools' values of `--format` for it, in lower case, each with the flags it implies."""
     container: str | None = None
     """The file that holds the weights, if not safetensors. It needs the container hooks."""
 

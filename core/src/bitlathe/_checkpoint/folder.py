@@ -6,7 +6,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from bitlathe._text import size_text
+from rich import filesize
+
 from bitlathe.errors import OutputError
 
 
@@ -21,8 +22,8 @@ def require_disk_space(folder: Path, needed: int) -> None:
     free = shutil.disk_usage(folder).free
     if needed > free:
         raise OutputError(
-            f"The run needs {size_text(needed)} on the disk of {folder}, which has "
-            f"{size_text(free)} free: make room, or choose another folder."
+            f"The run needs {filesize.decimal(needed)} on the disk of {folder}, which has "
+            f"{filesize.decimal(free)} free: make room, or choose another folder."
         )
 
 

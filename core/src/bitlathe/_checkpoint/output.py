@@ -16,16 +16,15 @@ from bitlathe._checkpoint.shards import Shards
 from bitlathe._checkpoint.verify import verify_checkpoint
 from bitlathe._checkpoint.workspace import BlockRecord, Workspace
 from bitlathe._clock import Clock
-from bitlathe._model.model import Model, require_finite
+from bitlathe._model.model import Model
 from bitlathe._plan.target import Target
 from bitlathe._plugins.discovery import Catalog
 from bitlathe._plugins.selection import Plugins
 from bitlathe._recipe.record import RECORD_FILE, Provenance, Record, Report
+from bitlathe._tensors import in_pieces, require_finite
 from bitlathe._text import some
 from bitlathe.contracts import QuantizedWeight, Recipe, Result, Rule
 from bitlathe.errors import OutputError, PluginError
-
-_COPY_BYTES = 32 * 2**20
 
 
 class Output(ExitStack):
@@ -176,10 +175,7 @@ class Output(ExitStack):
     def _copy(self, name: str, shards: Shards) -> None:
         """Copy byte for byte, a piece at a time."""
         model = self._model
-        spec = model.source.tensors[name]
-        step = _COPY_BYTES // spec.dtype.itemsize
-        for start in range(0, spec.nbytes // spec.dtype.itemsize, step):
-            piece = model.source.read(name).reshape(-1)[start : start + step]
+        for start, piece in in_pieces(model.source.read, name):
             if name not in self._unused:
                 require_finite(piece, f"The tensor {name} of {model.files.name}")
             shards.write(name, piece, start)

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bitlathe._model.model import is_finite
 from bitlathe._plan.contents import PackedLayer
 from bitlathe._plan.target import Target
+from bitlathe._tensors import is_finite
 from bitlathe.contracts import Grid, GridLimits, QuantizedWeight, Scheme, TensorSpec
 from bitlathe.errors import PluginError
 

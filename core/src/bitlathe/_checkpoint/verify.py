@@ -6,13 +6,11 @@ from collections.abc import Iterator, Sequence
 
 from bitlathe._checkpoint.reader import Checkpoint
 from bitlathe._model.files import INDEX_FILE
-from bitlathe._model.model import is_finite
 from bitlathe._plan.contents import PackedLayer
+from bitlathe._tensors import in_pieces, is_finite
 from bitlathe._text import some
 from bitlathe.contracts import Verification
 from bitlathe.errors import ModelError
-
-_PIECE = 2**24
 
 
 def verify_checkpoint(
@@ -112,9 +110,7 @@ def _value_faults(checkpoint: Checkpoint, layer: PackedLayer) -> Iterator[str]:
 
 
 def _is_finite(checkpoint: Checkpoint, key: str) -> bool:
-    spec = checkpoint.files.tensors[key]
-    starts = range(0, spec.nbytes // spec.dtype.itemsize, _PIECE)
-    return all(is_finite(checkpoint.read(key).reshape(-1)[at : at + _PIECE]) for at in starts)
+    return all(is_finite(piece) for _, piece in in_pieces(checkpoint.read, key))
 
 
 def _index_problems(checkpoint: Checkpoint) -> list[str]:

@@ -9,6 +9,7 @@ import typer
 
 import bitlathe
 from bitlathe._cli.shared import AsJson, Debug, print_json, reported
+from bitlathe._text import flag
 from bitlathe.errors import BitlatheError, RecipeError
 
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A folder or a Hub id.")]
@@ -132,7 +133,7 @@ def evaluate(
             qualities = bitlathe.compare(checkpoints, trust_remote_code=trust_remote_code, **text)
             scores = [asdict(quality) for quality in qualities]
         elif given := [name for name, value in text.items() if value is not None]:
-            raise RecipeError(f"--{given[0].replace('_', '-')} has no effect with --tasks.")
+            raise RecipeError(f"{flag(given[0])} has no effect with --tasks.")
         else:
             shared = tasks.split(","), nsamples, device, trust_remote_code, disable or ()
             with redirect_stdout(sys.stderr):

@@ -10,6 +10,7 @@ from pydantic.fields import FieldInfo
 from rich.markup import escape
 
 from bitlathe._plugins.discovery import Catalog
+from bitlathe._text import flag
 
 _NEGATED = "negated__"
 
@@ -41,7 +42,7 @@ def with_option_flags(
         for name in [name.removeprefix(_NEGATED) for name in given if name.startswith(_NEGATED)]:
             if given.pop(_NEGATED + name):
                 if given[name]:
-                    raise typer.BadParameter(f"{_spelled(name)} is both turned on and turned off")
+                    raise typer.BadParameter(f"{flag(name)} is both turned on and turned off")
                 given[name] = False
         command(**given)
 
@@ -60,16 +61,16 @@ def _flags(
     text = f"[{' | '.join(choices)}] {text}" if choices else text
     shown = {"help": escape(text), "rich_help_panel": panel, "show_default": False}
     if bool in kinds:
-        negated = _parameter(_NEGATED + name, bool, _spelled(f"no_{name}"), hidden=True)
-        return {name: _parameter(name, bool, _spelled(name), **shown), negated.name: negated}
+        negated = _parameter(_NEGATED + name, bool, flag(f"no_{name}"), hidden=True)
+        return {name: _parameter(name, bool, flag(name), **shown), negated.name: negated}
     # Values pass as strings: the options model alone decides what is valid.
     kind = list[str] if get_origin(field.annotation) is list else str
     metavar = metavar or ("NAME" if choices else "N" if int in kinds else "X")
-    return {name: _parameter(name, kind, _spelled(name), metavar=metavar, **shown)}
+    return {name: _parameter(name, kind, flag(name), metavar=metavar, **shown)}
 
 
-def _parameter(name: str, kind: Any, flag: str, **settings: Any) -> inspect.Parameter:
-    annotation = Annotated[kind | None, typer.Option(flag, **settings)]
+def _parameter(name: str, kind: Any, spelling: str, **settings: Any) -> inspect.Parameter:
+    annotation = Annotated[kind | None, typer.Option(spelling, **settings)]
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )
@@ -86,7 +87,3 @@ def _defaults(fields: dict[str, FieldInfo]) -> str:
     if len(set(shown.values())) > 1:
         return f" Default: {', '.join(f'{value} ({owner})' for owner, value in shown.items())}."
     return "".join(f" Default: {value}." for value in set(shown.values()))
-
-
-def _spelled(name: str) -> str:
-    return "--" + name.replace("_", "-")

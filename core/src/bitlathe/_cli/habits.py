@@ -2,19 +2,14 @@
 
 from collections.abc import Callable
 
+from bitlathe._plugins.discovery import Catalog
+
 _ALIASES = {
     "--output-dir": "--output",
     "--low-gpu-mem-usage": "--offload-activations",
     "--quant-lm-head": "--lm-head",
     "--bs": "--batch-size",
     "--train-bs": "--batch-size",
-}
-_FORMATS = {
-    "auto_round:auto_gptq": ["auto_round", "--packing-format=auto_round:auto_gptq"],
-    "auto_round:auto_awq": ["auto_round", "--packing-format=auto_round:auto_awq"],
-    "gguf:q4_0": ["gguf", "--scheme=W4A16"],
-    "gguf:q8_0": ["gguf", "--scheme=W8A16"],
-    "llm_compressor": ["compressed_tensors"],
 }
 
 
@@ -27,7 +22,12 @@ def _device(value: str) -> list[str]:
 
 
 def _formats(value: str) -> list[str]:
-    parts = [_FORMATS.get(name.lower(), [name]) for name in value.split(",")]
+    aliases = {
+        alias: [packer.name, *flags]
+        for packer in Catalog().working("packer")
+        for alias, flags in packer.manifest.aliases.items()
+    }
+    parts = [aliases.get(name.lower(), [name]) for name in value.split(",")]
     return ["--format", ",".join(p[0] for p in parts), *(flag for p in parts for flag in p[1:])]
 
 

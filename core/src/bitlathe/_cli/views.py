@@ -6,10 +6,11 @@ import sys
 from collections import defaultdict
 from typing import Any
 
+from rich import filesize
 from rich.console import Console
 from rich.table import Table
 
-from bitlathe._text import size_text, some
+from bitlathe._text import some
 from bitlathe.contracts import Plan, Result, Runtime, Verification
 
 
@@ -33,7 +34,7 @@ def show_plan(plan: Plan, out: Console) -> None:
         )
     out.print(f"Size      {_sizes(plan)}")
     if plan.peak_memory:
-        out.print(f"Memory    about {size_text(plan.peak_memory)} at the peak")
+        out.print(f"Memory    about {filesize.decimal(plan.peak_memory)} at the peak")
     out.print()
 
     groups = defaultdict(list)
@@ -131,6 +132,6 @@ def _show_runtimes(runtimes: list[Runtime], out: Console) -> None:
 
 def _sizes(plan: Plan) -> str:
     return (
-        f"{size_text(plan.source_bytes)} -> {size_text(plan.output_bytes)}, with "
-        f"{plan.quantized_share:.0%} of the weights at {plan.bits_per_weight:.2f} bits"
+        f"{filesize.decimal(plan.source_bytes)} -> {filesize.decimal(plan.output_bytes)}, "
+        f"with {plan.quantized_share:.0%} of the weights at {plan.bits_per_weight:.2f} bits"
     )

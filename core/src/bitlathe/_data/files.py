@@ -11,6 +11,7 @@ from typing import Any, TextIO
 from bitlathe._text import open_text
 from bitlathe.errors import DataError
 
+FILE_ENDINGS = (".txt", ".json", ".jsonl", ".csv", ".tsv", ".parquet")
 _CHUNK = 1 << 16
 _MAX_ROW = 1 << 28
 _TITLE_LINES = 10
@@ -23,7 +24,7 @@ class Passage(str):
 def read_file(path: Path, columns: Collection[str], notice: Callable[[str], None]) -> Iterator[Any]:
     """`columns` are the names, in lower case, by which a table's header is recognised."""
     kind = path.suffix.lower()
-    if kind not in (".txt", ".json", ".jsonl", ".csv", ".tsv", ".parquet"):
+    if kind not in FILE_ENDINGS:
         raise DataError(f"{path} is not a .txt, .json, .jsonl, .csv, .tsv or .parquet file.")
     try:
         if kind == ".parquet":

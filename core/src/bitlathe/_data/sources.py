@@ -9,14 +9,13 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from bitlathe._data.files import read_file
+from bitlathe._data.files import FILE_ENDINGS, read_file
 from bitlathe._data.rows import COLUMNS, Row, parse_row
 from bitlathe._model.hub import looks_like_hub_id
 from bitlathe.errors import DataError
 
 # The corpus's last rows are for evaluation. Calibration never reads them.
 _HELD_OUT_ROWS = 64
-_FILE_ENDINGS = (".txt", ".json", ".jsonl", ".csv", ".tsv", ".parquet")
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class DataSource:
 
     def _open(self, path: Path, notice: Callable[[str], None]) -> Iterable[Any]:
         if self._is_named and not os.path.isfile(path):
-            is_id = looks_like_hub_id(str(self.source)) and path.suffix.lower() not in _FILE_ENDINGS
+            is_id = looks_like_hub_id(str(self.source)) and path.suffix.lower() not in FILE_ENDINGS
             if not (is_id or os.path.isdir(path)):
                 raise DataError(f"The data file {self.source} does not exist.")
             return self._open_data_set()

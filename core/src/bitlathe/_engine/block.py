@@ -14,9 +14,9 @@ from bitlathe._engine.samples import Gatherer, calls_by_layer, make_sample, with
 from bitlathe._engine.store import tensors_in
 from bitlathe._engine.stream import Stream
 from bitlathe._engine.trace import ResidualLink, Structure, trace
-from bitlathe._model.model import require_finite
 from bitlathe._plan.job import Job
 from bitlathe._plan.memory import waiting_width
+from bitlathe._tensors import relative_error, require_finite
 from bitlathe.contracts import Block, Grid, Layer, QuantizedWeight, Scheme, Slot, Stage, Statistics
 
 
@@ -51,12 +51,7 @@ class LoadedBlock(Block):
         self.batch_count = max(job.world.gather(len(self._batches)))
         self._used: dict[str, QuantizedWeight] = {}
         self._current = {name: layer.weight for name, layer in self.layers.items()}
-        config = job.model.text_config
-        width = waiting_width(
-            [p.spec for p in packed],
-            getattr(config, "hidden_size", 0),
-            getattr(config, "num_experts_per_tok", None) or 1,
-        )
+        width = waiting_width([p.spec for p in packed], job.model)
         self._passes = [
             Passes(runner, name, stream, tensors, width)
             for stream, tensors in zip(streams, (self._current, dict(self._current)), strict=False)
@@ -159,9 +154,8 @@ class LoadedBlock(Block):
         return {message: list(layers) for message, layers in merged.items()}
 
     def weight_error(self, name: str, result: QuantizedWeight) -> float:
-        weight = self.layers[name].weight
         used = self._current[name] if name in self._used else result.dequantize().to(self.device)
-        return float(torch.dist(used, weight) / weight.norm().clamp(min=1e-30))
+        return relative_error(used, self.layers[name].weight)
 
     def feed(self, statistics: Mapping[tuple[Layer, ...], Statistics], reference: bool) -> None:
         self._require_streams(1 + reference)

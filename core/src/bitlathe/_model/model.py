@@ -11,6 +11,7 @@ from bitlathe._model.conversion import Conversion
 from bitlathe._model.describe import describe, tied_parameters
 from bitlathe._model.files import ModelFiles
 from bitlathe._plugins.selection import Plugins
+from bitlathe._tensors import require_finite
 from bitlathe.contracts import Slot, TensorSpec
 from bitlathe.errors import ModelError
 
@@ -44,6 +45,14 @@ class Model:
     @property
     def text_config(self) -> Any:
         return self.skeleton.config.get_text_config()
+
+    @property
+    def hidden_size(self) -> int:
+        return getattr(self.text_config, "hidden_size", 0)
+
+    @property
+    def longest_sequence(self) -> int:
+        return getattr(self.text_config, "max_position_embeddings", None) or 2**31
 
     @property
     def dtype(self) -> torch.dtype:
@@ -97,18 +106,6 @@ class Model:
         tensor = self.source.read(key)
         require_finite(tensor, f"The tensor {key} of {self.files.name}")
         return tensor
-
-
-def is_finite(tensor: Tensor) -> bool:
-    if not tensor.is_floating_point() or tensor.numel() == 0:
-        return True
-    # The extremes carry any NaN or infinity, and need no temporary as large as the tensor.
-    return bool(torch.stack(tensor.aminmax()).isfinite().all())
-
-
-def require_finite(tensor: Tensor, what: str) -> None:
-    if not is_finite(tensor):
-        raise ModelError(f"{what} holds NaN or infinity, so the result would be broken.")
 
 
 def assign(module: torch.nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -168,7 +168,4 @@ class _Offers:
         return Choice(tuple(layer.spec.name for layer in layers), sizes)
 
     def _ask_size(self, shape: tuple[int, int], scheme: Scheme) -> int:
-        target = self._targets[0]
-        about = {"limits": target.plan.limits, "config": target.config}
-        specs = target.plugins.call("describe_tensors", shape=shape, scheme=scheme, **about)
-        return sum(spec.nbytes for spec in specs.values())
+        return sum(spec.nbytes for spec in self._targets[0].describe(shape, scheme).values())

@@ -88,7 +88,6 @@ def tensor_parallel_sizes(plan: Plan) -> list[int]:
         (spec.shape[1], scheme)
         for spec, scheme in plan.quantized
         if spec.shape[0] == hidden and (spec.is_expert or not spec.fused_into)
-        if not (spec.is_expert and not spec.name.endswith("down_proj"))
     }
     return [
         size

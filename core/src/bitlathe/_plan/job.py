@@ -143,13 +143,12 @@ def _size_calibration(job: Job, notes: list[str]) -> Recipe:
     sizes = dict(_CALIBRATION_ON_CPU if job.world.device.type == "cpu" else _CALIBRATION_ON_GPU)
     sizes["nsamples"] = int(sizes["nsamples"] * _EFFORT_SAMPLES[settings.effort or "standard"])
     sizes |= {name: value for name in sizes if (value := getattr(recipe, name))}
-    longest = getattr(job.model.text_config, "max_position_embeddings", None) or math.inf
-    if sizes["seqlen"] > longest:
+    if sizes["seqlen"] > (longest := job.model.longest_sequence):
         if settings.seqlen:
             raise RecipeError(f"--seqlen {sizes['seqlen']} is over the model's limit of {longest}.")
         if recipe.seqlen:
             notes.append(f"The recipe's seqlen is cut to the model's limit of {longest}.")
-        sizes["seqlen"] = int(longest)
+        sizes["seqlen"] = longest
     if (count := job.world.size) > 1:
         each = math.ceil(sizes["batch_size"] / count)
         notes.append(f"{count} processes share the samples, each with {each} of every batch.")

@@ -26,8 +26,10 @@ def default_budget() -> int:
     return max(int(free), 0) // 2
 
 
-def waiting_width(layers: list[LayerSpec], hidden: int, experts_per_token: int) -> int:
+def waiting_width(layers: list[LayerSpec], model: Model) -> int:
     """The floats per token that a forward pass holds while it waits inside a block."""
+    hidden = model.hidden_size
+    experts_per_token = getattr(model.text_config, "num_experts_per_tok", None) or 1
     dense = max((layer.shape[1] for layer in layers if not layer.is_expert), default=0)
     routed = max((sum(layer.shape) for layer in layers if layer.is_expert), default=0)
     return max(2 * hidden + dense, 5 * hidden, 2 * hidden + routed * experts_per_token)
@@ -36,7 +38,7 @@ def waiting_width(layers: list[LayerSpec], hidden: int, experts_per_token: int) 
 def stored_bytes(plan: Plan, model: Model, streams: int, measures: bool, processes: int) -> int:
     """The activations that one process keeps between blocks, in memory or on disk."""
     recipe = plan.recipe
-    sequence = _FLOAT * (recipe.seqlen or 0) * getattr(model.text_config, "hidden_size", 0)
+    sequence = _FLOAT * (recipe.seqlen or 0) * model.hidden_size
     # Each stream keeps its embeddings and its current state, and the reference its output too.
     states = (recipe.nsamples or 0) * (0, 2, 5)[streams]
     if measures:
@@ -57,10 +59,9 @@ def estimate_peak(
     def floats(unit: str | None) -> int:
         return sum(model.conversion.state[name].numel() for name in model.contents[unit])
 
-    recipe, config = plan.recipe, model.text_config
+    recipe = plan.recipe
     length = (recipe.seqlen or 0) if streams else 0
     tokens, batch_tokens = length * (recipe.nsamples or 0), length * (recipe.batch_size or 0)
-    hidden = getattr(config, "hidden_size", 0)
     largest_outside = max(
         (model.conversion.state[n].numel() for n in model.contents[None]), default=0
     )
@@ -75,7 +76,7 @@ def estimate_peak(
         # The weights; their codes, packed and not; and with data, the dequantized copies.
         weights = _FLOAT * floats(unit) + sum(sizes) * (2 + _FLOAT * bool(streams))
         own = plugins.call("estimate_memory", layers=layers, batch_tokens=batch_tokens)
-        width = waiting_width(layers, hidden, getattr(config, "num_experts_per_tok", None) or 1)
+        width = waiting_width(layers, model)
         activations = min(stored + _FLOAT * streams * tokens * width, budget)
         working = max(own or 0, 2 * _FLOAT * max(sizes)) + 2 * _FLOAT * batch_tokens * width
         peaks.append(weights + activations + working)

@@ -12,7 +12,7 @@ from bitlathe._plan import checks
 from bitlathe._plan.contents import Contents, PackedLayer, list_contents
 from bitlathe._plugins.discovery import Catalog, Plugin
 from bitlathe._plugins.selection import Plugins
-from bitlathe.contracts import GridLimits, Plan, TensorSpec
+from bitlathe.contracts import GridLimits, Plan, Scheme, TensorSpec
 from bitlathe.errors import RecipeError
 from bitlathe.manifest import Capabilities
 
@@ -36,6 +36,10 @@ class Target:
     @property
     def tensors(self) -> dict[str, TensorSpec]:
         return {name: spec for unit in self.units.values() for name, spec in unit.tensors.items()}
+
+    def describe(self, shape: tuple[int, int], scheme: Scheme) -> dict[str, TensorSpec]:
+        about = {"limits": self.plan.limits, "config": self.config}
+        return self.plugins.call("describe_tensors", shape=shape, scheme=scheme, **about)
 
 
 def make_targets(

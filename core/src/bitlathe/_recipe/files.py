@@ -13,23 +13,13 @@ from bitlathe._recipe.record import RECORD_FILE, VERSION_KEY, Provenance, parse_
 from bitlathe.contracts import Reading
 from bitlathe.errors import RecipeError
 
-# The files of a quantized model's folder, from the one that says most about how it was made.
-_CANDIDATES = [
-    RECORD_FILE,
-    "recipe.yaml",
-    "quantize_config.json",
-    "quantization_config.json",
-    "quant_config.json",
-    "config.json",
-]
-
 
 def read_recipe(source: Any, catalog: Catalog) -> tuple[Reading, Provenance | None]:
     """Read a file, folder, Hub id or parsed document. Our own records bring their provenance."""
     if isinstance(source, Mapping):
         document, where = dict(source), "The recipe"
     else:
-        path = _locate(str(source))
+        path = _locate(str(source), catalog)
         document, where = read_document(path), str(path)
     keys = [str(key).strip().lower() for key in document]
     if repeated := [key for key, count in Counter(keys).items() if count > 1]:
@@ -57,15 +47,23 @@ def read_recipe(source: Any, catalog: Catalog) -> tuple[Reading, Provenance | No
     return reading, None
 
 
-def _locate(source: str) -> Path:
+def _locate(source: str, catalog: Catalog) -> Path:
+    manifests = [packer.manifest for packer in catalog.working("packer")]
+    # A quantized model's files, from the one that says most about how it was made.
+    candidates = [
+        RECORD_FILE,
+        *(name for manifest in manifests for name in manifest.recipe_files),
+        *(name for manifest in manifests for name in manifest.config_files),
+        "config.json",
+    ]
     path = Path(source).expanduser()
     if path.exists() and not path.is_dir():
         return path
     if not path.is_dir():
         if path.suffix in (".json", ".yaml", ".yml") or not looks_like_hub_id(source):
             raise RecipeError(f"The recipe {source} does not exist.")
-        path = fetch(source, None, _CANDIDATES)
-    for name in _CANDIDATES:
+        path = fetch(source, None, candidates)
+    for name in candidates:
         if (path / name).is_file():
             return path / name
-    raise RecipeError(f"{source} holds none of {', '.join(_CANDIDATES)}.")
+    raise RecipeError(f"{source} holds none of {', '.join(candidates)}.")

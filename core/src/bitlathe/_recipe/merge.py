@@ -19,6 +19,7 @@ from bitlathe._recipe.settings import (
     DEFAULT_FORMAT,
     Settings,
 )
+from bitlathe._text import flag
 from bitlathe.contracts import Reading, Recipe, Rule
 from bitlathe.errors import RecipeError
 from bitlathe.manifest import Capabilities, Options
@@ -152,8 +153,8 @@ def describe_dataset(dataset: Any) -> str:
     return str(path.resolve() if os.path.exists(path) else dataset)
 
 
-def _own_rule(pattern: str, flag: str, **fields: Any) -> Rule:
-    return Rule.parse({"pattern": pattern, **fields}, f"{flag} {pattern!r}")
+def _own_rule(pattern: str, origin: str, **fields: Any) -> Rule:
+    return Rule.parse({"pattern": pattern, **fields}, f"{origin} {pattern!r}")
 
 
 def _layer_rule(text: str) -> Rule:
@@ -181,7 +182,7 @@ def _resolve_options(
 def _refuse_calibration_flags(settings: Settings, algorithm: Plugin) -> None:
     for name in (*_CALIBRATION_FIELDS, "effort", "max_memory"):
         if getattr(settings, name) is not None:
-            raise RecipeError(f"The {algorithm} uses no data, so {_flag(name)} has no effect.")
+            raise RecipeError(f"The {algorithm} uses no data, so {flag(name)} has no effect.")
 
 
 def refuse_stray_options(
@@ -197,11 +198,7 @@ def _explain_stray_option(name: str, catalog: Catalog, selected: list[Plugin]) -
     owners = [str(plugin) for plugin in working if name in plugin.manifest.options.model_fields]
     if owners:
         chosen = ", ".join(str(p) for p in selected if p.kind not in ("adapter", "listener"))
-        return f"{_flag(name)} belongs to the {' and the '.join(owners)}; this run has {chosen}."
+        return f"{flag(name)} belongs to the {' and the '.join(owners)}; this run has {chosen}."
     known = [*Settings.model_fields, *(f for p in working for f in p.manifest.options.model_fields)]
     near = get_close_matches(name, known, n=1)
     return f"There is no option '{name}'." + (f" Did you mean '{near[0]}'?" if near else "")
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")

@@ -24,14 +24,13 @@ class LayerIndex:
         self._by_name: dict[str, LayerSpec] = {}
         self._unloaded = set(layout.unloaded)
         self._by_class = defaultdict(list)
-        lists = layout.block_lists
+        lists = [*layout.block_lists, *layout.block_list_aliases]
         for layer in self._layers:
             self._by_name |= dict.fromkeys(layer.spellings, layer)
             self._by_class[layer.kind].append(layer)
             if layer.block:
-                # A multimodal source may be saved in either spelling; recipes use both.
                 ending = layer.name.removeprefix(lists[0])
-                self._by_name |= {prefix + ending: layer for prefix in _list_spellings(lists)}
+                self._by_name |= {prefix + ending: layer for prefix in lists}
         self._deadline = time.monotonic() + MAX_SECONDS_IN_ALL
 
     def find(self, rule: Rule) -> list[LayerSpec]:
@@ -80,11 +79,6 @@ class LayerIndex:
             ) from None
         except (regex.error, RecursionError, ValueError, KeyError, OverflowError) as error:
             raise RecipeError(f"The pattern {shown!r:.80} is not a valid regex: {error}.") from None
-
-
-def _list_spellings(lists: list[str]) -> list[str]:
-    swapped = [name.replace("model.language_model.", "language_model.model.") for name in lists]
-    return list(dict.fromkeys([*lists, *swapped]))
 
 
 def _segments_regex(pattern: str) -> str:

@@ -81,6 +81,8 @@ class Layout:
     """The parameter that transformers would load a stored tensor of this name into."""
     unloaded: list[str] = field(default_factory=list)
     """Source matrices that the model class does not load, less `.weight`. They are copied."""
+    block_list_aliases: list[str] = field(default_factory=list)
+    """Other names that recipes use for the list that holds the blocks."""
     run_layers: Callable[[Sequence[LayerCall]], list[list[Tensor]]] = _not_running
     """Computes each call's layers, as one stage. A forward that an adapter replaces calls this."""
 

@@ -2,6 +2,7 @@
 
 import shlex
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -33,6 +34,13 @@ class Runtime:
 
     def usage_for(self, folder: str) -> str:
         return self.usage.format(folder=repr(folder), shell_folder=shlex.quote(folder))
+
+    @staticmethod
+    def group_size_fault(schemes: Iterable[Scheme]) -> str | None:
+        """Why the GPU kernels that runtimes have in common would refuse these schemes."""
+        if any(scheme.group_size not in (-1, 32, 64, 128) for scheme in schemes):
+            return "its kernels need a group size of -1, 32, 64 or 128"
+        return None
 
     @classmethod
     def transformers(

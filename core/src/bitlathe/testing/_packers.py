@@ -80,8 +80,7 @@ def _every_declared_scheme_unpacks_exactly(bench: Bench) -> None:
 
 def _round_trip(target: Target, weight: QuantizedWeight) -> None:
     layer, (rows, columns), scheme = target.packed[0], weight.codes.shape, weight.scheme
-    about = {"scheme": scheme, "limits": target.plan.limits, "config": target.config}
-    specs = target.plugins.call("describe_tensors", shape=(rows, columns), **about)
+    specs = target.describe((rows, columns), scheme)
     spec = replace(
         layer.spec, name=f"a {rows} x {columns} layer at {scheme}", shape=(rows, columns)
     )

@@ -55,10 +55,8 @@ class AutoAwq:
     @hookimpl
     def bitlathe_check_runtimes(self, plan: Plan) -> list[Runtime]:
         """The servers' rules are those of their other 4-bit formats."""
-        everyone = None
-        if plan.main_scheme.group_size not in (-1, 32, 64, 128):
-            everyone = "its kernels need a group size of -1, 32, 64 or 128"
-        elif any(spec.kind != "Linear" for spec, _ in plan.quantized):
+        everyone = Runtime.group_size_fault(plan.schemes)
+        if any(spec.kind != "Linear" for spec, _ in plan.quantized):
             everyone = "it loads only Linear layers in this format; use --format auto_round"
         refusal = everyone
         if any(spec.is_expert for spec, _ in plan.quantized):

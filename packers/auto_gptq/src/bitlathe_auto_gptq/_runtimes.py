@@ -8,8 +8,6 @@ from bitlathe.contracts import Plan, Runtime
 from bitlathe_auto_gptq._config import relative_name
 from bitlathe_auto_gptq.dialect import zero_offset
 
-SERVER_GROUP_SIZES = (-1, 32, 64, 128)
-
 
 def check_runtimes(plan: Plan, config: Mapping[str, Any]) -> list[Runtime]:
     refusal = _gptqmodel(plan)
@@ -51,6 +49,4 @@ def _vllm(plan: Plan) -> str | None:
 
 
 def _sglang(plan: Plan) -> str | None:
-    if any(scheme.group_size not in SERVER_GROUP_SIZES for scheme in plan.schemes):
-        return "its kernels need a group size of -1, 32, 64 or 128"
-    return plan.serving_fault
+    return Runtime.group_size_fault(plan.schemes) or plan.serving_fault

@@ -18,6 +18,10 @@ MANIFEST = PackerManifest(
     options=AutoRoundFormatOptions,
     quant_method="auto-round",
     config_files=("quantization_config.json",),
+    aliases={
+        packing: (f"--packing-format={packing}",)
+        for packing in ("auto_round:auto_gptq", "auto_round:auto_awq")
+    },
     capabilities=lambda options: Capabilities(
         bits=(4,) if options.packing_format == "auto_round:auto_awq" else (2, 3, 4, 8),
         shape_multiples=(32, 32),

@@ -82,8 +82,9 @@ class AutoRoundFormat:
             refusal, servers = refusal or _awq_fault(plan), servers or _awq_fault(plan)
         elif not _zero_offset(config):
             servers = "it refuses the plain auto_round packing; try --format compressed_tensors"
-        elif any(s.bits in (4, 8) and s.group_size not in (-1, 32, 64, 128) for s in plan.schemes):
-            servers = "its kernels need a group size of -1, 32, 64 or 128"
+        else:
+            marlin = [scheme for scheme in plan.schemes if scheme.bits in (4, 8)]
+            servers = Runtime.group_size_fault(marlin) or servers
         transformers = Runtime.transformers(plan, refusal, packages)
         return [transformers, Runtime.vllm(servers), Runtime.sglang(servers)]
 
@@ -93,9 +94,9 @@ def _is_awq(config: Mapping[str, Any]) -> bool:
 
 
 def _awq_fault(plan: Plan) -> str | None:
-    if any(s.bits != 4 or s.group_size not in (-1, 32, 64, 128) for s in plan.schemes):
-        return "its AWQ kernels need 4 bits, and a group size of -1, 32, 64 or 128"
-    return None
+    if any(scheme.bits != 4 for scheme in plan.schemes):
+        return "its AWQ kernels need 4 bits"
+    return Runtime.group_size_fault(plan.schemes)
 
 
 def _zero_offset(config: Mapping[str, Any]) -> int:

@@ -55,9 +55,7 @@ def check_runtimes(plan: Plan) -> list[Runtime]:
         everyone = "compressed-tensors does not handle Conv1D layers; use --format auto_round"
     elif plan.regroups:
         everyone = "compressed-tensors no longer accepts dynamic act-order"
-    servers = everyone or plan.serving_fault
-    if any(scheme.group_size not in (-1, 32, 64, 128) for scheme in plan.schemes):
-        servers = servers or "its kernels need a group size of -1, 32, 64 or 128"
+    servers = everyone or plan.serving_fault or Runtime.group_size_fault(plan.schemes)
     narrow = any(scheme.bits not in (4, 8) for scheme in plan.schemes)
     return [
         Runtime.transformers(plan, everyone or _transformers(plan), "compressed-tensors"),

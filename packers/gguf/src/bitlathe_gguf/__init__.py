@@ -17,6 +17,7 @@ MANIFEST = PackerManifest(
     implementation="bitlathe_gguf._packer:Gguf",
     options=GgufOptions,
     quant_method="gguf",
+    aliases={"gguf:q4_0": ("--scheme=W4A16",), "gguf:q8_0": ("--scheme=W8A16",)},
     container="model.gguf",
     capabilities=Capabilities(
         bits=(4, 8), group_sizes=(32,), asymmetric=False, shape_multiples=(1, 32)

@@ -28,6 +28,11 @@ class Multimodal:
         for name, module in layout.model.named_modules():
             if isinstance(module, nn.ModuleList) and _LANGUAGE_BLOCKS.search(name):
                 layout.blocks = [f"{name}.{index}" for index in range(len(module))]
+                # A source may be saved in either spelling, and recipes use both.
+                layout.block_list_aliases += [
+                    spelling.replace("model.language_model.", "language_model.model.")
+                    for spelling in layout.block_lists
+                ]
                 language_model = name.rpartition(".")[0] + "."
                 for layer in layout.layers.values():
                     if not layer.name.startswith(language_model) and layer.name != layout.head:
