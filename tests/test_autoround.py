@@ -1,9 +1,13 @@
+from types import SimpleNamespace
+
 import pytest
 import tiny
 import torch
 from outputs import divergence, files, tensors
 
 from bitlathe.contracts import GridLimits, Scheme
+from bitlathe_autoround import AutoRoundOptions
+from bitlathe_autoround._algorithm import AutoRound
 from bitlathe_autoround._kernel import step_compiled
 from bitlathe_autoround._tunable import Tunable
 
@@ -68,6 +72,23 @@ def test_tuning_beats_rounding(family, asym, saved, run):
     data = {"dataset": tiny.token_rows(32), "nsamples": 32, "batch_size": 8}
     tuned = run(saved(family), algo="autoround", iters=40, bits=2, asym=asym, **data)
     assert divergence(tuned) < 0.8 * divergence(run(saved(family), bits=2, asym=asym))
+
+
+def test_one_huge_token_does_not_drown_the_others():
+    torch.manual_seed(0)
+    tuner, inputs, weight = AutoRound(AutoRoundOptions()), torch.randn(16, 8), torch.randn(8, 8)
+    gradients = []
+    for size in (1, 1000):
+        rows = torch.cat([size * inputs[:1], inputs[1:]])
+        block = SimpleNamespace(
+            reference_output=lambda batch, rows=rows: rows @ weight,
+            forward=lambda batch, tensors, rows=rows, **_: rows @ tensors["weight"],
+        )
+        rounded = weight.round().requires_grad_()
+        with torch.enable_grad():
+            tuner._add_gradients(block, 0, {"weight": rounded}, mixed=False)
+        gradients.append(rounded.grad)
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize(("options", "origin"), [({}, "rtn"), ({"warm_start": True}, "lathe")])

@@ -81,10 +81,8 @@ class AutoRound:
             batch, tensors, reference_inputs=not self.options.quantized_input, mixed_precision=mixed
         )
         if output.requires_grad:
-            # The gradient of the squared error, up to a factor that taking signs removes.
-            gradient = output.detach() - target
-            if self.options.warm_start:
-                gradient /= _squared_sizes(target)
+            # The gradient of the relative squared error, up to a factor that taking signs removes.
+            gradient = (output.detach() - target) / _squared_sizes(target)
             output.backward(gradient.to(output.dtype))
 
     def _rates(self, bits: int) -> tuple[float, float]:
