@@ -74,21 +74,21 @@ def test_tuning_beats_rounding(family, asym, saved, run):
     assert divergence(tuned) < 0.8 * divergence(run(saved(family), bits=2, asym=asym))
 
 
-def test_one_huge_token_does_not_drown_the_others():
+def test_a_token_counts_by_its_size_and_not_by_the_square():
     torch.manual_seed(0)
-    tuner, inputs, weight = AutoRound(AutoRoundOptions()), torch.randn(16, 8), torch.randn(8, 8)
+    tuner, token, weight = AutoRound(AutoRoundOptions()), torch.randn(1, 8), torch.randn(8, 8)
     gradients = []
     for size in (1, 1000):
-        rows = torch.cat([size * inputs[:1], inputs[1:]])
         block = SimpleNamespace(
-            reference_output=lambda batch, rows=rows: rows @ weight,
-            forward=lambda batch, tensors, rows=rows, **_: rows @ tensors["weight"],
+            reference_output=lambda batch, size=size: size * token @ weight,
+            forward=lambda batch, tensors, size=size, **_: size * token @ tensors["weight"],
         )
         rounded = weight.round().requires_grad_()
         with torch.enable_grad():
             tuner._add_gradients(block, 0, {"weight": rounded}, mixed=False)
-        gradients.append(rounded.grad)
-    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
+        gradients.append(rounded.grad / size)
+    assert gradients[0].abs().min() > 0
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize(("options", "origin"), [({}, "rtn"), ({"warm_start": True}, "lathe")])

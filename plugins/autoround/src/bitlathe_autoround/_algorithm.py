@@ -81,8 +81,8 @@ class AutoRound:
             batch, tensors, reference_inputs=not self.options.quantized_input, mixed_precision=mixed
         )
         if output.requires_grad:
-            # The gradient of the relative squared error, up to a factor that taking signs removes.
-            gradient = (output.detach() - target) / _squared_sizes(target)
+            # The gradient of the weighted squared error, up to a factor that taking signs removes.
+            gradient = (output.detach() - target) / _token_sizes(target)
             output.backward(gradient.to(output.dtype))
 
     def _rates(self, bits: int) -> tuple[float, float]:
@@ -109,11 +109,9 @@ class AutoRound:
         return native and self.options.amp is not False
 
 
-def _squared_sizes(states: Tensor) -> Tensor:
-    """A few tokens and channels are huge. Norms scale them down, and their errors with them."""
-    squares = states.float().square()
-    tokens = squares.mean(-1, keepdim=True).clamp(min=1e-12)
-    return tokens * (1 + (squares / tokens).flatten(0, -2).mean(0))
+def _token_sizes(states: Tensor) -> Tensor:
+    """Huge tokens drown the rest if unweighted, and count too little if divided by the square."""
+    return states.float().square().mean(-1, keepdim=True).clamp(min=1e-12).sqrt()
 
 
 def _shuffled_batches(block: Block) -> Iterator[int]:
