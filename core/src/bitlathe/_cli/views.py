@@ -66,9 +66,9 @@ def show_plan(plan: Plan, out: Console) -> None:
     if named:
         out.print(f"Names     {sum(named)} of {len(named)} listed names match a layer")
     _show_runtimes(plan.runtimes, out)
-    out.print(
-        f"Splits    over {', '.join(map(str, plan.tensor_parallel_sizes))} GPUs (tensor parallel)"
-    )
+    splits = ", ".join(str(size) for size in plan.tensor_parallel_sizes if size > 1)
+    over = f"over {splits} GPUs" if splits else "no"
+    out.print(f"Splits    {over} (tensor parallel)")
     for note in plan.notes:
         out.print(f"Note      {note}", style="yellow")
     for problem in plan.problems:
