@@ -17,7 +17,7 @@ from bitlathe.contracts import product
 
 square = torch.randn(2048, 2048)
 peaks = {}
-for route, multiply in {"torch": torch.mm, "oneDNN": product}.items():
+for route, multiply in {"torch": torch.mm, "bitlathe": product}.items():
     fastest = min(timeit.repeat(partial(multiply, square, square), number=1, repeat=12))
     peaks[route] = 2 * 2048**3 / fastest / 1e9
     print(f"float32 peak through {route}: {peaks[route]:.0f} GFLOP/s")

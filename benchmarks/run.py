@@ -26,9 +26,9 @@ WARM = f"{TUNED} --warm-start --iters 100"
 # The rows of one heat take turns on the CPU. name: (tool, bits, further arguments, rough seconds)
 HEATS = [
     {
-        "auto-round 4": ("auto-round", 4, "", 1200),
-        "autoround 4": ("bitlathe", 4, TUNED, 850),
-        "lathe 4": ("bitlathe", 4, "--algo lathe", 160),
+        "auto-round 4": ("auto-round", 4, "", 800),
+        "autoround 4": ("bitlathe", 4, TUNED, 600),
+        "lathe 4": ("bitlathe", 4, "--algo lathe", 140),
     },
     {
         "llm-compressor 4": ("llm-compressor", 4, "", 210),

@@ -8,6 +8,7 @@ from outputs import divergence, files, tensors
 from bitlathe.contracts import GridLimits, Scheme
 from bitlathe_autoround import AutoRoundOptions
 from bitlathe_autoround._algorithm import AutoRound
+from bitlathe_autoround._attention import AttentionInStrips
 from bitlathe_autoround._kernel import step_compiled
 from bitlathe_autoround._tunable import Tunable
 
@@ -80,6 +81,7 @@ def test_a_token_counts_by_its_size_and_not_by_the_square():
     gradients = []
     for size in (1, 1000):
         block = SimpleNamespace(
+            device=token.device,
             reference_output=lambda batch, size=size: size * token @ weight,
             forward=lambda batch, tensors, size=size, **_: size * token @ tensors["weight"],
         )
@@ -147,3 +149,24 @@ def test_without_minmax_tuning_the_scales_are_the_observers(llama, run):
     tuned = tensors(run(llama, algo="autoround", iters=6, minmax_tuning=False).output)
     for name, tensor in tensors(run(llama).output).items():
         assert torch.equal(tensor, tuned[name]) != name.endswith("qweight")
+
+
+@pytest.mark.parametrize(
+    ("length", "key_heads", "causal", "calls"),
+    [(256, 4, True, 4), (301, 2, True, 4), (256, 4, False, 1), (64, 2, True, 1)],
+)
+def test_attention_in_strips_gives_torchs_values_and_gradients(length, key_heads, causal, calls):
+    torch.manual_seed(0)
+    inputs = [torch.randn(2, n, length, 16).requires_grad_() for n in (4, key_heads, key_heads)]
+    options = {"is_causal": causal, "scale": 0.3, "enable_gqa": key_heads < 4}
+
+    def results():
+        with torch.enable_grad():
+            output = torch.nn.functional.scaled_dot_product_attention(*inputs, **options)
+            return output, torch.autograd.grad(output.square().sum(), inputs)
+
+    expected = results()
+    with torch.profiler.profile() as profile, AttentionInStrips():
+        actual = results()
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+    assert sum(e.name == "aten::scaled_dot_product_attention" for e in profile.events()) == calls

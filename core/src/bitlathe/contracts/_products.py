@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 # torch sends float32 products to MKL, which leaves half of a recent AMD core idle. oneDNN does not.
-_ONEDNN = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and hasattr(
+# Without AVX-512, MKL is the faster.
+_ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(
     torch.ops.mkldnn, "_linear_pointwise"
 )
 _ONEDNN_LEAST_WORK = 1 << 24

@@ -1,6 +1,7 @@
 """AutoRound (Cheng et al., 2023): signed-gradient descent on the error of the block's output."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from bitlathe.contracts import Block, LayerSpec, QuantizedWeight
 from bitlathe.hooks import hookimpl
 from bitlathe_autoround import AutoRoundOptions
+from bitlathe_autoround._attention import AttentionInStrips
 from bitlathe_autoround._tunable import Tunable
 from bitlathe_lathe import LatheOptions
 from bitlathe_lathe.solver import solve_block
@@ -77,9 +79,9 @@ class AutoRound:
         self, block: Block, batch: int, tensors: dict[str, Tensor], mixed: bool
     ) -> None:
         target = block.reference_output(batch)
-        output = block.forward(
-            batch, tensors, reference_inputs=not self.options.quantized_input, mixed_precision=mixed
-        )
+        plain = not self.options.quantized_input
+        with AttentionInStrips() if block.device.type == "cpu" else nullcontext():
+            output = block.forward(batch, tensors, reference_inputs=plain, mixed_precision=mixed)
         if output.requires_grad:
             # The gradient of the weighted squared error, up to a factor that taking signs removes.
             gradient = (output.detach() - target) / _token_sizes(target)
