@@ -30,11 +30,12 @@ parser.add_argument("--only", nargs="+", choices=POINTS, default=POINTS, metavar
 args = parser.parse_args()
 work = args.work.resolve()
 tokens = write_texts(MODEL, args.wikitext, work)
-measured, table = work / "sensitivity.pickle", work / f"budget-{args.algo}.json"
+table = work / f"budget-{args.algo}.json"
+measured = table.with_suffix(".pickle")
 
 
 class Keeper:
-    """The measurements do not depend on the budget or the algorithm, so they are taken once."""
+    """The measurements do not depend on the budget, so they are taken once."""
 
     @hookimpl(tryfirst=True)
     def bitlathe_allocate(self, choices, losses):

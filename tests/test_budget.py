@@ -68,6 +68,30 @@ def test_bits_go_where_they_matter(own_llama, run):
     assert divergence(chosen) < 0.6 * divergence(uniform)
 
 
+def test_a_calibrated_run_counts_only_the_error_that_gptq_leaves(own_llama, run):
+    def make_channels_alike(stored):
+        table = stored["model.embed_tokens.weight"]
+        table.copy_(table[:, :1] + 0.05 * table)
+
+    class Spy:
+        @hookimpl(tryfirst=True)
+        def bitlathe_allocate(self, losses):
+            heard.append(max(losses["model.layers.0.self_attn.v_proj"].values()))
+
+    edit_tensors(own_llama, make_channels_alike)
+    heard = []
+    for algo in ("rtn", "gptq"):
+        run(own_llama, algo=algo, target_bits=4, listeners=[Spy()], **DATA)
+    assert 0 < heard[1] < 0.2 * heard[0]
+
+
+def test_a_calibrated_budget_takes_experts(saved, run):
+    result = run(
+        saved("qwen3_moe"), algo="gptq", format="compressed_tensors", target_bits=5.5, **DATA
+    )
+    assert 5 < result.plan.bits_per_weight <= 5.5 and len(result.plan.schemes) > 1
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 @pytest.mark.parametrize("format", ["auto_round", "auto_gptq", "compressed_tensors"])
 def test_readers_load_it_and_its_recipe_repeats(format, family, saved, run, readers):

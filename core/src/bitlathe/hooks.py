@@ -82,11 +82,13 @@ def bitlathe_measure_block(
     block: Block,
     schemes: Mapping[str, Sequence[Scheme]],
     gradients: Callable[[int], dict[str, Tensor]],
+    calibrated: bool,
 ) -> Mapping[str, Mapping[Scheme, float]]:
     """Estimate the loss that each of `schemes` would cause in each layer, by layer name.
 
     Blocks come from the last to the first, in the float model. `gradients(batch)` gives each
     layer's gradient of the log-likelihood of tokens sampled from the model's own predictions.
+    `calibrated` says whether the run's algorithm sees data, and so can make up for errors.
     """
 
 

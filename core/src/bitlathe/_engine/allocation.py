@@ -78,7 +78,11 @@ def _measure(job: Job, batches: list[Batch], spill: Path) -> Losses:
                 backward = _Backward(job, runner, snapshot, block, upstream)
                 if schemes := {name: offered[name] for name in block.layers}:
                     losses |= job.plugins.call(
-                        "measure_block", block=block, schemes=schemes, gradients=backward.gradients
+                        "measure_block",
+                        block=block,
+                        schemes=schemes,
+                        gradients=backward.gradients,
+                        calibrated=job.streams > 0,
                     )
                 upstream = backward.finish()
             del block, backward
