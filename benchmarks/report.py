@@ -17,6 +17,13 @@ TARGETS = [
     ("gptq 4", ["llm-compressor 4", "GPTQModel 4"], 0.5, 1),
     ("gptq minmax 4", ["llm-compressor 4"], 0.65, 1),
 ]
+# In points, for the labels that would overlap.
+LABEL_SHIFTS = {
+    "autoround 4": (-45, -3),
+    "autoround warm 4": (0, -14),
+    "auto-round alg_ext 4": (8, -16),
+    "gptq 4": (0, -14),
+}
 
 
 def score(model, work):
@@ -77,8 +84,8 @@ def plot(rows, path):
             ours = row["tool"] == "bitlathe"
             colour, point = "#0b62c4" if ours else "#6b6b6b", (row["seconds"], row[text])
             panel.scatter(*point, color=colour, marker="o" if ours else "s")
-            below = "alg_ext" in row["name"] or "warm" in row["name"]
-            offset = {"xytext": (0, -14 if below else 7), "textcoords": "offset points"}
+            shift = LABEL_SHIFTS.get(row["name"], (0, 7))
+            offset = {"xytext": shift, "textcoords": "offset points"}
             panel.annotate(label(row), point, color=colour, ha="center", fontsize=8, **offset)
         panel.set(xscale="log", yscale="log", title=title, xlabel="Seconds, whole process")
         panel.margins(0.2, 0.15)
