@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from bitlathe.contracts import _products
+from bitlathe.contracts import _products, operand, product
 
 
 @pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="needs oneDNN")
@@ -20,3 +20,17 @@ def test_the_onednn_route_gives_torchs_values_and_gradients(monkeypatch):
 
     expected = results(torch.nn.functional.linear)
     torch.testing.assert_close(results(_products.linear), expected, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("onednn", {False, hasattr(torch.ops.mkldnn, "_linear_pointwise")})
+@pytest.mark.parametrize("tokens", [500, 512])
+def test_a_product_of_operands_is_added_to_part_of_a_matrix(monkeypatch, onednn, tokens):
+    monkeypatch.setattr(_products, "_ONEDNN", onednn)
+    torch.manual_seed(0)
+    rows, total = torch.randn(tokens, 320), torch.randn(320, 320)
+    expected = total.clone()
+    expected[64:, :256] += (rows.T @ rows)[64:, :256]
+    columns = operand(rows.T)
+    assert _products._suits_onednn(columns[64:], columns[:256]) == onednn
+    product(columns[64:], columns[:256], add_to=total[64:, :256])
+    torch.testing.assert_close(total, expected, atol=1e-3, rtol=1e-4)

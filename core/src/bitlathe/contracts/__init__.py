@@ -4,7 +4,7 @@ from bitlathe.contracts._bitstream import pack_bits, unpack_bits
 from bitlathe.contracts._block import Block, Layer, Sample, Stage, Statistics
 from bitlathe.contracts._layout import LayerCall, LayerSpec, Layout, Slot
 from bitlathe.contracts._plan import Choice, Plan, PlannedLayer, Runtime
-from bitlathe.contracts._products import product
+from bitlathe.contracts._products import operand, product
 from bitlathe.contracts._recipe import Dialect, Reading, Recipe, Rule
 from bitlathe.contracts._results import Quality, Result, Verification
 from bitlathe.contracts._weights import (
@@ -43,6 +43,7 @@ __all__ = [
     "StoredTensors",
     "TensorSpec",
     "Verification",
+    "operand",
     "pack_bits",
     "product",
     "unpack_bits",

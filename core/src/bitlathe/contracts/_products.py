@@ -13,18 +13,33 @@ _ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(
 _ONEDNN_LEAST_WORK = 1 << 24
 
 
-def product(left: Tensor, right: Tensor) -> Tensor:
+def product(left: Tensor, right: Tensor, add_to: Tensor | None = None) -> Tensor:
     """`left @ right.T` for two matrices, summed in float32 and returned as float32.
 
-    On CUDA, two 16-bit operands are multiplied on the tensor cores.
+    With `add_to`, the result is added to that matrix in place. On CUDA, two 16-bit operands are
+    multiplied on the tensor cores.
     """
     if left.is_cuda and left.dtype == right.dtype != torch.float32:
-        return torch.mm(left, right.T, out_dtype=torch.float32)
-    left, right = left.float(), right.float()
-    if _suits_onednn(left, right):
-        result: Tensor = torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
-        return result
-    return left @ right.T
+        result = torch.mm(left, right.T, out_dtype=torch.float32)
+    elif _suits_onednn(left := left.float(), right := right.float()):
+        result = torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+    else:
+        return left @ right.T if add_to is None else add_to.addmm_(left, right.T)
+    return result if add_to is None else add_to.add_(result)
+
+
+def operand(matrix: Tensor) -> Tensor:
+    """`matrix` as `product` takes it fastest, which pays when it enters several products.
+
+    It may gain columns of zeros, so both sides of a product must come from here.
+    """
+    if not (matrix.is_cuda or (matrix.is_cpu and _ONEDNN)):
+        return matrix
+    # The zeros add nothing, and spare the product a new shape for every expert.
+    width, dtype = matrix.shape[1], torch.bfloat16 if matrix.is_cuda else torch.float32
+    padded = matrix.new_empty(len(matrix), width + -width % 64, dtype=dtype)
+    padded[:, :width], padded[:, width:] = matrix, 0
+    return padded
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

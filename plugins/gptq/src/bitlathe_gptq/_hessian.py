@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bitlathe.contracts import Block, Sample, Statistics, product
+from bitlathe.contracts import Block, Sample, Statistics, operand, product
 from bitlathe.errors import ModelError
 from bitlathe_gptq._batches import Group
 
@@ -28,21 +28,14 @@ class Hessian(Statistics):
 
     def add_columns(self, columns: Tensor, tokens: int) -> None:
         for start, stop in _bands(len(columns)):
-            self.totals["hessian"][start:stop, :stop] += product(
-                columns[start:stop], columns[:stop]
-            )
+            product(columns[start:stop], columns[:stop], self.totals["hessian"][start:stop, :stop])
         self.totals["tokens"] += tokens
 
     @staticmethod
     def columns(rows: Tensor, sample: Sample) -> Tensor:
         """[tokens, n] as [n, tokens], each token weighted as its router weighs it."""
-        dtype = torch.bfloat16 if rows.is_cuda else torch.float32  # for the tensor cores
-        # Tokens of zeros add nothing, and spare the product a new shape for every expert.
-        columns = rows.new_empty(rows.shape[1], len(rows) + -len(rows) % 64, dtype=dtype)
-        columns[:, : len(rows)], columns[:, len(rows) :] = rows.T, 0
-        if sample.token_weights is not None:
-            columns[:, : len(rows)] *= sample.token_weights
-        return columns
+        weights = sample.token_weights
+        return operand((rows if weights is None else rows * weights[:, None]).T)
 
 
 @dataclass(frozen=True)
@@ -137,4 +130,5 @@ def _damped_factor(
 
 def _bands(size: int) -> list[tuple[int, int]]:
     height = 32 * max(4, min(size // 256, 32))
-    return [(start, min(start + height, size)) for start in range(0, size, height)]
+    # A low band is slow to multiply, so the remainder goes where the triangle is narrow.
+    return [(max(stop - height, 0), stop) for stop in range(size, 0, -height)]

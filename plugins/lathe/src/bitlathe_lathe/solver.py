@@ -62,8 +62,7 @@ class _Drift(solver.Hessian):
             sample = Sample(sample.inputs, token_weights=1 / sizes)
         columns = self.columns(sample.inputs, sample)
         self.add_columns(columns, len(sample.inputs))
-        cross = product(self.columns(wanted, sample), columns)
-        self.totals[route] = self.totals[route].add_(cross) if route in self.totals else cross
+        self.totals[route] = product(self.columns(wanted, sample), columns, self.totals.get(route))
 
     def take(self) -> Tensor:
         """The sum as [rows, columns]. The totals are used up."""
