@@ -1,5 +1,6 @@
 """A plugin-based post-training quantizer for language models."""
 
+import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,12 @@ __all__ = ["BitlatheError", "compare", "convert", "evaluate", "load", "plan", "q
 
 def __getattr__(name: str) -> Any:
     # The functions import torch, which `--help` and plugin manifests must not wait for.
-    if name in __all__:
+    if name not in __all__:
+        raise AttributeError(f"module 'bitlathe' has no attribute {name!r}")
+    collecting = gc.isenabled()
+    gc.disable()  # searching the growing modules for garbage takes a sixth of the import
+    try:
         return getattr(import_module("bitlathe._api"), name)
-    raise AttributeError(f"module 'bitlathe' has no attribute {name!r}")
+    finally:
+        if collecting:
+            gc.enable()

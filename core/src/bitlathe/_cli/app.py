@@ -1,21 +1,19 @@
 """The application: its commands, and the other spellings of their flags."""
 
-import ctypes
 import os
 import signal
 import sys
-from contextlib import suppress
 
 import typer
 
 from bitlathe._cli import commands, plugin_commands
 from bitlathe._cli.flags import with_option_flags
 from bitlathe._cli.habits import respelled
+from bitlathe._heap import reuse_freed_memory
 from bitlathe._plugins.discovery import KINDS, Catalog
 from bitlathe._recipe.settings import Settings
 
 _EPILOG = "A switch is turned off by its --no- form, such as --no-signed-scales."
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def build_app() -> typer.Typer:
@@ -36,16 +34,8 @@ def build_app() -> typer.Typer:
     return app
 
 
-def _reuse_freed_memory() -> None:
-    """glibc otherwise returns each batch's tensors to the system, and faults them in again."""
-    if sys.platform == "linux":
-        with suppress(AttributeError):
-            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-            ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 128 << 20)
-
-
 def main() -> None:
-    _reuse_freed_memory()
+    reuse_freed_memory()
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # Launchers and schedulers end a job this way, and its spilled activations should go too.

@@ -1,8 +1,6 @@
 """Choose the device, and the precision of products on it."""
 
-import ctypes
-import sys
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -37,10 +35,3 @@ def device_budget(device: torch.device) -> int:
     """The bytes of an accelerator that activations may take."""
     backend = getattr(torch, device.type, None)
     return int(0.4 * backend.mem_get_info(device)[0]) if hasattr(backend, "mem_get_info") else 0  # type: ignore[union-attr]
-
-
-def release_memory() -> None:
-    """Hand freed memory back to the system. glibc keeps it otherwise, and the peak creeps up."""
-    if sys.platform == "linux":
-        with suppress(AttributeError):
-            ctypes.CDLL(None).malloc_trim(0)

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from bitlathe._data.batches import Batch
-from bitlathe._engine.device import device_budget, precision, release_memory
+from bitlathe._engine.device import device_budget, precision
 from bitlathe._engine.store import Store
 from bitlathe._engine.stream import Call, Stream, suspend
+from bitlathe._heap import Heap
 from bitlathe._model.model import Model, assign
 from bitlathe.contracts import LayerCall, Slot
 from bitlathe.contracts._products import linear
@@ -35,6 +36,8 @@ class Runner(ExitStack):
         self._tensors: Mapping[str, Tensor] = {}
         self._listener: Listener | None = None
         self._forwards: dict[str, Callable[..., Any]] = {}
+        self._heap = Heap()
+        self.callback(self._heap.release)
         self._reader = self.enter_context(ThreadPoolExecutor(1))
         self._prefetched: dict[str, Future[Mapping[str, Tensor]]] = {}
 
@@ -68,7 +71,9 @@ class Runner(ExitStack):
     @contextmanager
     def loaded(self, unit: str, upcoming: str | None = None) -> Iterator[None]:
         """Hold a block's weights on the device. On a GPU, the next block is read meanwhile."""
-        release_memory()
+        if unit == self.layout.head:
+            self._heap.release()
+        self._heap.release_if_grown()
         early = self._prefetched.pop(unit, None)
         tensors = early.result() if early else self.model.read(self.model.contents[unit])
         empty = assign(self.model.skeleton, self._on_device(tensors))
