@@ -1,8 +1,10 @@
-"""Write tests/released/VERSION: tiny outputs of this release, which later ones must open."""
+"""Write tests/released/VERSION: this release's outputs and plugins, for later ones to run."""
 
 import contextlib
+import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 from importlib.metadata import version
@@ -14,6 +16,18 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import bitlathe
 from bitlathe.hooks import hookimpl
 
+ROOT = Path(__file__).resolve().parents[1]
+KEPT_PLUGINS = [
+    "plugins/lathe",
+    "observers/mse",
+    "packers/compressed_tensors",
+    "packers/gguf",
+    "plugins/moe",
+    "plugins/report",
+    "plugins/fisher",
+    *(path.relative_to(ROOT) for path in ROOT.glob("examples/*")),
+]
+
 
 class Interrupter:
     @hookimpl
@@ -21,10 +35,21 @@ class Interrupter:
         raise KeyboardInterrupt
 
 
-folder = Path(__file__).resolve().parents[1] / "tests/released" / version("bitlathe")
+folder = ROOT / "tests/released" / version("bitlathe")
 folder.mkdir(parents=True)
 os.chdir(folder)
 Path("surface.txt").write_bytes(subprocess.check_output([sys.executable, "../../surface.py"]))
+Path("positions.txt").write_bytes(
+    subprocess.check_output([sys.executable, "../../surface.py", "positions"])
+)
+for plugin in KEPT_PLUGINS:
+    unwanted = shutil.ignore_patterns("__pycache__", "README.md")
+    shutil.copytree(ROOT / plugin, Path("plugins", Path(plugin).name), ignore=unwanted)
+with open("plugins.sha256", "w") as listing:
+    for path in sorted(path for path in Path("plugins").rglob("*") if path.is_file()):
+        digest = hashlib.sha256(path.read_bytes()).hexdigest()
+        print(digest, path.relative_to("plugins"), file=listing)
+
 torch.manual_seed(0)
 sizes = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 32, "initializer_range": 0.2}
 config = LlamaConfig(**sizes, num_hidden_layers=2, num_attention_heads=1)

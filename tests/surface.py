@@ -1,7 +1,8 @@
-"""The public surface as lines of text. Run it to print them."""
+"""The public surface as lines of text. Run it to print them, or with `positions` their order."""
 
 import importlib
 import inspect
+import sys
 from pathlib import Path
 
 import typer
@@ -43,6 +44,30 @@ def surface():
     return found
 
 
+def positions():
+    """The arguments that each public function and constructor takes by position, in order."""
+    found = {}
+    for module in public_modules():
+        for name in module.__all__:
+            value = getattr(module, name)
+            members = vars(value) if inspect.isclass(value) else {}
+            callables = {f"{name}.{key}": getattr(value, key) for key in members if key[0] != "_"}
+            for key, function in {name: value, **callables}.items():
+                if _is_ours(function):
+                    found[f"{module.__name__}.{key}"] = _positional(function)
+    return found
+
+
+def _is_ours(value):
+    has_signature = inspect.isroutine(value) or "__init__" in getattr(value, "__dict__", ())
+    return has_signature and (getattr(value, "__module__", None) or "").startswith("bitlathe")
+
+
+def _positional(function):
+    parameters = inspect.signature(function).parameters.values()
+    return [p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD and p.name != "self"]
+
+
 def _described(name, value):
     if not inspect.isclass(value):
         return {name: _arguments(value) if inspect.isfunction(value) else []}
@@ -80,6 +105,15 @@ def breaks(released, current):
             yield from (f"{name} now needs {word[:-1]}" for word in needed)
 
 
+def reorderings(released, current):
+    """New arguments go last. One that moves, or becomes keyword-only, breaks calls by position."""
+    for name, before in released.items():
+        after = current.get(name, [])
+        if after[: len(before)] != before:
+            yield f"{name} took ({', '.join(before)}), and takes ({', '.join(after)})"
+
+
 if __name__ == "__main__":
-    for name, words in sorted(surface().items()):
+    listing = positions if sys.argv[1:] == ["positions"] else surface
+    for name, words in sorted(listing().items()):
         print(f"{name}:", *words)

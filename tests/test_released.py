@@ -10,7 +10,7 @@ import pytest
 import torch
 from outputs import Recorder, tensors
 from readers import ROOT
-from surface import breaks, commands, hook_specs, public_modules, surface
+from surface import breaks, commands, hook_specs, positions, public_modules, reorderings, surface
 
 import bitlathe
 from bitlathe._cli.habits import respelled
@@ -81,9 +81,25 @@ def stored(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "stored"))
 
 
+def read_listing(name):
+    rows = (line.split(":") for line in Path(name).read_text().splitlines())
+    return {name: words.split() for name, words in rows}
+
+
 def test_the_released_surface_is_whole(stored):
-    rows = (line.split(":") for line in Path("surface.txt").read_text().splitlines())
-    assert list(breaks({name: words.split() for name, words in rows}, surface())) == []
+    assert list(breaks(read_listing("surface.txt"), surface())) == []
+    assert list(reorderings(read_listing("positions.txt"), positions())) == []
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [lambda output, model: None, lambda model, *, output: None, lambda model, new, output: None],
+)
+def test_reordered_arguments_are_noticed(changed, stored, monkeypatch):
+    changed.__module__ = "bitlathe._api"
+    monkeypatch.setattr(bitlathe, "quantize", changed)
+    (found,) = reorderings(read_listing("positions.txt"), positions())
+    assert found.startswith("bitlathe.quantize took (model, output)")
 
 
 def test_a_break_of_the_surface_is_noticed():

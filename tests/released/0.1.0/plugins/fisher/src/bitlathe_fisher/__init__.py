@@ -1,0 +1,7 @@
+from bitlathe.manifest import AllocatorManifest
+
+MANIFEST = AllocatorManifest(
+    api_version=1,
+    summary="Weighs rounding noise by squared gradients, and solves the knapsack.",
+    implementation="bitlathe_fisher._allocator:Fisher",
+)

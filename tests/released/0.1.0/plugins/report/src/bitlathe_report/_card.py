@@ -1,0 +1,86 @@
+"""The model card. It holds no times, so a repeated run writes the same bytes."""
+
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from bitlathe.contracts import Result
+from bitlathe_report import PAGE_FILE, SOURCE_CARD_FILE
+
+_INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
+_MOST_HEADER_CHARACTERS = 100_000
+
+
+def model_card(report: dict[str, Any], result: Result, source_card: Path | None) -> str:
+    header = _inherited(source_card) if source_card else {}
+    if report["hub_id"]:
+        header |= {"base_model": report["hub_id"], "base_model_relation": "quantized"}
+    header["tags"] = ["bitlathe", report["format"]]
+    recipe, quality = report["recipe"], report["quality"]
+    schemes = Counter(str(scheme) for _, scheme in result.plan.quantized)
+    options = ", ".join(f"{k}={v}" for k, v in recipe["options"].items() if v is not None)
+    lines = [
+        f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n",
+        f"# {_code(report['model'])} at {report['bits_per_weight']:.2f} bits\n",
+        f"A copy of {_code(report['hub_id'] or report['model'])}, written by bitlathe in the "
+        f"{_code(report['format'])} format. "
+        f"Its weights take {report['output_bytes'] / 1e6:,.1f} MB. The source's licence applies."
+        + (f" Its own card is [{SOURCE_CARD_FILE}]({SOURCE_CARD_FILE})." if source_card else ""),
+        "\n## Recipe\n",
+        *(f"- {count} layers: {scheme}" for scheme, count in schemes.most_common()),
+        f"- Algorithm: {_code(recipe['algorithm']) if recipe['algorithm'] else 'not recorded'}",
+        *([f"- Options: {_code(options)}"] if options else []),
+    ]
+    if tokens := report["calibration_tokens"]:
+        text = (
+            _code(recipe["dataset"])
+            if recipe["dataset"]
+            else "the built-in, model-generated corpus"
+        )
+        lines.append(f"- Calibration: {tokens:,} tokens of {text}")
+    lines += [
+        f"\n`bitlathe.json` has it all, and [{PAGE_FILE}]({PAGE_FILE}) plots it.",
+        "\n## Quality\n",
+    ]
+    if quality:
+        lines += [
+            "| KL divergence | Top-1 agreement | Perplexity | The source's perplexity |",
+            "|---|---|---|---|",
+            "| {kl_divergence:.4f} | {top1_agreement:.1%} | {perplexity:.2f} "
+            "| {source_perplexity:.2f} |".format(**quality),
+            f"\nAgainst the source, on {quality['tokens']:,} held-out model-generated tokens.",
+        ]
+    else:
+        lines.append(f"Not measured: {report['quality_missing']}. `bitlathe eval` measures it.")
+    lines.append("\n## Loading it\n\nReplace `MODEL` with this checkpoint's folder or Hub id.\n")
+    for runtime in result.plan.runtimes:
+        usage = _code(runtime.usage_for("MODEL"))
+        lines.append(
+            f"- {runtime.name}: {f'no, as {_code(runtime.refusal)}' if runtime.refusal else usage}"
+        )
+    return "\n".join(lines) + "\n"
+
+
+def _inherited(card: Path) -> dict[str, Any]:
+    with card.open(encoding="utf-8-sig", errors="replace") as file:
+        found = re.match(r"\s*---\n(.*?)\n---", file.read(_MOST_HEADER_CHARACTERS), re.DOTALL)
+    try:
+        header = yaml.safe_load(found[1]) if found else None
+    except (yaml.YAMLError, ValueError, RecursionError):
+        return {}  # the source's whole card is kept beside ours
+    values = {key: header.get(key) for key in _INHERITED} if isinstance(header, dict) else {}
+    return {
+        key: value
+        for key, value in values.items()
+        if all(isinstance(item, str) for item in (value if isinstance(value, list) else [value]))
+    }
+
+
+def _code(text: str) -> str:
+    """`text` as a code span, within which Markdown and HTML mean nothing."""
+    text = " ".join(text.split())
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if len(fence) > 1 else f"`{text}`"

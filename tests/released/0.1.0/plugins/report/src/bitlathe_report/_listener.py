@@ -1,0 +1,104 @@
+import json
+import shutil
+import time
+import warnings
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import bitlathe
+from bitlathe.contracts import Result
+from bitlathe.hooks import hookimpl
+from bitlathe_report import CARD_FILE, DATA_FILE, PAGE_FILE, SOURCE_CARD_FILE, ReportOptions
+from bitlathe_report._card import model_card
+from bitlathe_report._page import page
+
+REPORT_VERSION = 1
+_SAMPLES = 2
+
+
+@dataclass(eq=False)
+class Report:
+    options: ReportOptions
+
+    @hookimpl
+    def bitlathe_checkpoint_staged(
+        self, result: Result, folder: Path, trust_remote_code: bool, disabled: list[str]
+    ) -> None:
+        started = time.monotonic()
+        quality, gap = self._score(result, folder, trust_remote_code, disabled)
+        report = _document(result)
+        report |= {"quality": quality, "quality_missing": gap}
+        if quality:
+            report["seconds"]["evaluate"] = time.monotonic() - started
+
+        # When a checkpoint of ours is converted, the source model's card has this name already.
+        cards = [result.plan.source_folder / name for name in (SOURCE_CARD_FILE, CARD_FILE)]
+        if source_card := next((card for card in cards if card.is_file()), None):
+            shutil.copyfile(source_card, folder / SOURCE_CARD_FILE)
+        texts = {
+            DATA_FILE: json.dumps(report, indent=2) + "\n",
+            PAGE_FILE: page(report),
+            CARD_FILE: model_card(report, result, source_card),
+        }
+        for name, text in texts.items():
+            (folder / name).write_text(text, encoding="utf-8")
+
+    def _score(
+        self, result: Result, folder: Path, trust_remote_code: bool, disabled: list[str]
+    ) -> tuple[dict[str, Any] | None, str | None]:
+        """The held-out quality, or else why there is none."""
+        count = self.options.report_samples
+        if count is None:
+            count = _SAMPLES if result.calibration_tokens else 0
+        if not count:
+            return None, "this run scored no text"
+        try:
+            quality = bitlathe.evaluate(
+                folder,
+                nsamples=count,
+                device=str(result.plan.device),
+                trust_remote_code=trust_remote_code,
+                disable=disabled,
+            )
+        except bitlathe.BitlatheError as error:
+            # Hours of work must not hang on a figure that `eval` can supply later.
+            reason = str(error).rstrip(".")
+            warnings.warn(f"The report has no held-out quality: {reason}.", stacklevel=1)
+            return None, f"scoring failed with a {type(error).__name__}"
+        return asdict(quality), None
+
+
+def _document(result: Result) -> dict[str, Any]:
+    plan, source = result.plan, result.source
+    # Reports get published, and a folder's path is nobody's business.
+    is_folder = source is not None and Path(source).is_absolute()
+    recipe = plan.recipe.model_dump(mode="json")
+    if recipe["dataset"] and Path(recipe["dataset"]).is_absolute():
+        recipe["dataset"] = Path(recipe["dataset"]).name
+    sizes = ("source_bytes", "output_bytes", "bits_per_weight", "quantized_share")
+    return {
+        "bitlathe_report": REPORT_VERSION,
+        "model": Path(source or plan.model).name,
+        "hub_id": None if is_folder else source,
+        "format": result.format,
+        "recipe": recipe,
+        "calibration_tokens": result.calibration_tokens,
+        **{name: getattr(plan, name) for name in sizes},
+        "blocks": plan.layout.blocks,
+        "layers": [
+            {
+                "name": layer.spec.name,
+                "block": layer.spec.block,
+                "weights": layer.spec.size,
+                "scheme": layer.scheme and asdict(layer.scheme),
+                "reason": layer.reason,
+                "weight_error": result.weight_errors.get(layer.spec.name),
+            }
+            for layer in plan.layers
+        ],
+        "tokens_per_expert": result.tokens_per_expert,
+        "notes": result.notes,
+        "seconds": dict(result.seconds),
+        "runtimes": {runtime.name: runtime.refusal for runtime in plan.runtimes},
+    }
