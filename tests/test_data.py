@@ -13,13 +13,14 @@ from outputs import Recorder
 from tiny import BOS, EOS
 
 import bitlathe
-from bitlathe._data import files as data_files
 from bitlathe._data.batches import Encoder
-from bitlathe._data.sources import DataSource
+from bitlathe._data.sources import read_rows
 from bitlathe._evaluate import unseen_sequences
 from bitlathe._plan.job import prepare_job
 from bitlathe._recipe.record import read_record
+from bitlathe.contracts import DataSource
 from bitlathe.errors import DataError
+from bitlathe_data import _files as data_files
 
 TEXTS = ["one, two; three", 'a "café"\nin two lines', "x" * 70]
 ROWS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
@@ -203,7 +204,7 @@ def test_bad_data_is_an_error_before_any_work(name, content, cause, llama, run, 
 
 
 def test_the_built_in_corpus_keeps_its_held_out_rows_apart():
-    seen, unseen = (list(DataSource(held_out=part).rows(print)) for part in (False, True))
+    seen, unseen = (list(read_rows(DataSource(held_out=part), None)) for part in (False, True))
     assert any(row.messages for row in seen) and any("def " in row.text for row in seen)
     assert unseen and not {repr(row) for row in seen} & {repr(row) for row in unseen}
 

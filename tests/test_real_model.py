@@ -7,8 +7,8 @@ import transformers
 
 import bitlathe
 from bitlathe._data.batches import Encoder
-from bitlathe._data.sources import DataSource
 from bitlathe._plan.job import prepare_job
+from bitlathe.contracts import DataSource
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 

@@ -37,6 +37,9 @@ SAVED_AS = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16 without bom": lambda text: text.encode("utf-16-le"),
+    "windows-1252": lambda text: f"R\N{LATIN SMALL LETTER E WITH ACUTE}glages\n{text}".encode(
+        "cp1252"
+    ),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "blank rows": lambda text: ("\n" + text.replace("\n", "\n\n")).encode(),
     "title": lambda text: f"My settings\n{text}".encode(),
@@ -82,7 +85,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(
         (b"bits: 4\nbits: 8", "twice"),
         (b'{"bits": 4, "Bits": 8, "group_size": 32}', "twice"),
         (b'title\n{"bits": 4,\n"sym": tru}', "line 3"),
-        (b'{"name": "caf\xe9"}', "UTF-8"),
+        (b'{"name": "\x81\x8d\x90"}', "UTF-8"),
         (b"a: !!python/object/apply:os.getcwd []", "cannot be read"),
         (b'{"a":' * 100 + b"1" + b"}" * 100, "deeper than the limit"),
         (b"a: " + b"[" * 100, "deeper than the limit"),

@@ -12,12 +12,11 @@ from bitlathe._checkpoint.load import materialize
 from bitlathe._checkpoint.verify import open_sound, verify_checkpoint
 from bitlathe._cli.progress import Progress
 from bitlathe._data.batches import Encoder
-from bitlathe._data.sources import DataSource
 from bitlathe._engine.device import choose_device
 from bitlathe._engine.run import run_job
 from bitlathe._plan.job import prepare_job
 from bitlathe._recipe.record import read_record
-from bitlathe.contracts import Plan, Quality, Result, Verification
+from bitlathe.contracts import DataSource, Plan, Quality, Result, Verification
 from bitlathe.errors import RecipeError
 
 Location = str | os.PathLike[str]

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from bitlathe._checkpoint.reader import Checkpoint
 from bitlathe._data.batches import Batch, Encoder, count_tokens, digest
-from bitlathe._data.sources import DataSource
 from bitlathe._engine.runner import Runner, hidden_state
 from bitlathe._failures import explained_failures
 from bitlathe._model.files import ModelFiles
@@ -24,7 +23,7 @@ from bitlathe._model.source import Source
 from bitlathe._plan.memory import default_budget
 from bitlathe._recipe.record import Record
 from bitlathe._tensors import relative_error
-from bitlathe.contracts import Quality
+from bitlathe.contracts import DataSource, Quality
 from bitlathe.errors import DataError, ModelError, OutputError
 
 _TOKENS_AT_ONCE = 64

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 from bitlathe._checkpoint.load import materialize
 from bitlathe._checkpoint.verify import open_sound
-from bitlathe._data.batches import Encoder
+from bitlathe._data.batches import load_tokenizer
+from bitlathe._data.chats import render_chat
 from bitlathe._engine.device import choose_device
 from bitlathe._model.skeleton import quiet_transformers
+from bitlathe.contracts import Row
 from bitlathe.errors import DataError
 
 
@@ -22,9 +24,11 @@ def answer(
         raise DataError("The prompt is empty.")
     chosen = choose_device(device)
     opened = open_sound(checkpoint, trust_remote_code, disabled)
-    encoder = Encoder(opened.model, opened.plugins, trust_remote_code)
-    tokenizer, is_chat = encoder.tokenizer, bool(encoder.tokenizer.chat_template)
-    text = encoder.render([{"role": "user", "content": prompt}], True) if is_chat else prompt
+    tokenizer = load_tokenizer(opened.files, trust_remote_code)
+    text, is_chat = prompt, bool(tokenizer.chat_template)
+    if is_chat:
+        chat = Row(messages=[{"role": "user", "content": prompt}])
+        text, _ = render_chat(tokenizer, chat, open_reply=True)
     ids = tokenizer(text, add_special_tokens=not is_chat, return_tensors="pt").input_ids.to(chosen)
     model = materialize(opened, chosen, None, trust_remote_code)
     with quiet_transformers():

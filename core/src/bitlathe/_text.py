@@ -1,25 +1,21 @@
 """Reading users' text files, and wording lists and flags for them."""
 
-import codecs
+import io
 from collections.abc import Collection
 from itertools import islice
 from pathlib import Path
-from typing import TextIO
+
+import charset_normalizer
+
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
-def open_text(path: Path) -> TextIO:
-    """Open UTF-8 or UTF-16, with or without a byte-order mark, with any line ending."""
-    with path.open("rb") as file:
-        start = file.read(4)
-    if start in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
-        encoding = "utf-32"
-    elif start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        encoding = "utf-16"
-    elif b"\0" in start[:2]:
-        encoding = "utf-16-be" if start[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
-    return path.open(encoding=encoding)
+def read_text(path: Path) -> str:
+    """A small file in UTF-8, UTF-16 or Windows-1252, with any line ending."""
+    decoded = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=1).best()
+    if decoded is None:
+        raise UnicodeError("it is not UTF-8, UTF-16 or Windows-1252 text")
+    return io.StringIO(str(decoded), newline=None).read()
 
 
 def some(names: Collection[str], most: int = 3) -> str:

@@ -4,7 +4,7 @@ An implementation may leave out arguments that it does not need, and must give t
 """
 
 # mypy: disable-error-code="empty-body"
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor
 from bitlathe.contracts import (
     Block,
     Choice,
+    DataSource,
     Grid,
     GridLimits,
     LayerSpec,
@@ -22,6 +23,7 @@ from bitlathe.contracts import (
     QuantizedWeight,
     Reading,
     Result,
+    Row,
     Runtime,
     Scheme,
     StoredTensors,
@@ -48,6 +50,14 @@ def bitlathe_encode_images(
     """Turn a calibration row that holds images into the arguments of one forward pass.
 
     Each image is a path, bytes or a PIL image. `processor()` gives the model's processor.
+    """
+
+
+@_hookspec(firstresult=True)
+def bitlathe_read_rows(data: DataSource, notice: Callable[[str], None]) -> Iterable[Row] | None:
+    """The rows of the user's data, read only as far as they are taken. None for a foreign kind.
+
+    `notice` tells the user of anything that is left out.
     """
 
 

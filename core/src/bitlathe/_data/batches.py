@@ -10,16 +10,20 @@ import torch
 import transformers
 from torch import Tensor
 
-from bitlathe._data.files import Passage
-from bitlathe._data.rows import Row
-from bitlathe._data.sources import DataSource
+from bitlathe._data.chats import render_chat
+from bitlathe._data.sources import read_rows
 from bitlathe._model.model import Model
 from bitlathe._model.skeleton import quiet_transformers
 from bitlathe._plugins.selection import Plugins
+from bitlathe.contracts import DataSource, Row
 from bitlathe.errors import DataError, ModelError
 
 Batch = dict[str, Tensor]
 """The keyword arguments of one forward pass."""
+
+_FIRST_CHARACTERS = 1 << 16
+# Cutting a text may change its last tokens, so these wait until more of it has been read.
+_UNSETTLED_TOKENS = 1024
 
 
 class Encoder:
@@ -27,29 +31,26 @@ class Encoder:
         self._model, self._plugins, self._trust = model, plugins, trust_remote_code
         self._vocabulary = model.skeleton.get_input_embeddings().weight.shape[0]
         self._told_of_template = False
+        self._left_out: set[str] = set()
 
     def sequences(self, source: DataSource, length: int) -> Iterator[Batch]:
         """Rows run on into each other, so short ones are never lost. An image row stands alone."""
         pending: list[int] = []
         count = 0
-        for row in source.rows(self._plugins.notice):
+        for row in read_rows(source, self._plugins):
             if row.images:
                 count += 1
                 yield self._with_images(row)
                 continue
-            ids = row.token_ids or self._tokenize(row)
-            if ids and not 0 <= min(ids) <= max(ids) < self._vocabulary:
-                raise DataError(
-                    f"{source} gives token ids outside the model's vocabulary of "
-                    f"{self._vocabulary}: they come from another tokenizer."
-                )
-            position = 0
-            while position < len(ids):
+            for token in row.token_ids or self._tokenize(row):
+                if not 0 <= token < self._vocabulary:
+                    raise DataError(
+                        f"{source} gives token ids outside the model's vocabulary of "
+                        f"{self._vocabulary}: they come from another tokenizer."
+                    )
                 if not pending and not row.token_ids:
                     pending += self._opening
-                room = length - len(pending)
-                pending += ids[position : position + room]
-                position += room
+                pending.append(token)
                 if len(pending) == length:
                     count += 1
                     yield {"input_ids": torch.tensor([pending])}
@@ -73,40 +74,39 @@ class Encoder:
         bos = self.tokenizer.bos_token_id
         return [bos] if self.tokenizer("a").input_ids[:1] == [bos] else []
 
-    def _tokenize(self, row: Row) -> list[int]:
-        text = self.render(row.messages) if row.messages else row.text
+    def _tokenize(self, row: Row) -> Iterator[int]:
+        """A long text is tokenized from its start, twice as far each time that more is taken."""
+        text = self._render(row) if row.messages else row.text
         if not text:
-            return []
-        ids: list[int] = self.tokenizer(
-            str(text), add_special_tokens=False, verbose=False
-        ).input_ids
+            return
+        taken, characters = 0, _FIRST_CHARACTERS
+        while characters < len(text):
+            settled = self._encode(text[:characters])[taken:-_UNSETTLED_TOKENS]
+            yield from settled
+            taken += len(settled)
+            characters *= 2
+        ids = self._encode(text)
+        yield from ids[taken:]
+        end = self.tokenizer.eos_token_id
+        if not (row.continues or end is None or end in ids[-2:]):
+            yield end
+
+    def _encode(self, text: str) -> list[int]:
+        ids: list[int] = self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
         while self._opening and ids[:1] == self._opening:
             ids = ids[1:]
-        end = self.tokenizer.eos_token_id
-        is_open = isinstance(text, Passage) or end is None or end in ids[-2:]
-        return ids if is_open else [*ids, end]
+        return ids
 
-    def render(self, messages: list[dict[str, Any]], open_reply: bool = False) -> str:
-        plain = [{**message, "content": _text_of(message["content"])} for message in messages]
-        if not self.tokenizer.chat_template:
-            if not self._told_of_template:
-                self._plugins.notice("The model has no chat template, so chats are read as text.")
-                self._told_of_template = True
-            return "\n\n".join(f"{turn['role'].title()}: {turn['content']}" for turn in plain)
-        # A multimodal template may read only lists of parts, and drop a plain string.
-        in_parts = [{**m, "content": [{"type": "text", "text": m["content"]}]} for m in plain]
-        reason = "it leaves out the messages' text"
-        for form in (plain, in_parts):
-            try:
-                text: str = self.tokenizer.apply_chat_template(
-                    form, tokenize=False, add_generation_prompt=open_reply
-                )
-            except Exception as error:
-                reason = str(error)
-                continue
-            if any(turn["content"].strip()[-20:] in text for turn in plain if turn["content"]):
-                return text
-        raise DataError(f"The model's chat template refuses a row: {reason}")
+    def _render(self, row: Row) -> str:
+        if not self.tokenizer.chat_template and not self._told_of_template:
+            self._plugins.notice("The model has no chat template, so chats are read as text.")
+            self._told_of_template = True
+        text, left_out = render_chat(self.tokenizer, row)
+        for part in left_out:
+            if part not in self._left_out:
+                self._plugins.notice(f"The model's chat template leaves out {part}.")
+                self._left_out.add(part)
+        return text
 
     def _with_images(self, row: Row) -> Batch:
         encoded: Batch | None = self._plugins.call(
@@ -136,14 +136,6 @@ def _load(auto_class: str, files: Any, trust_remote_code: bool) -> Any:
     except Exception as error:
         what, reason = auto_class.removeprefix("Auto").lower(), " ".join(str(error).split())
         raise ModelError(f"Cannot load the {what} of {files.name}: {reason:.300}") from error
-
-
-def _text_of(content: str | list[dict[str, Any]]) -> str:
-    if isinstance(content, str):
-        return content
-    if any(part["type"] == "image" for part in content):
-        raise DataError("A message has a place for an image, but its row holds none.")
-    return "".join(str(part.get("text", "")) for part in content)
 
 
 def stack(sequences: list[Batch], batch_size: int) -> list[Batch]:

@@ -12,14 +12,13 @@ from bitlathe._checkpoint.folder import require_disk_space
 from bitlathe._checkpoint.output import Output
 from bitlathe._clock import Clock
 from bitlathe._data.batches import Batch, Encoder, count_tokens, digest, stack
-from bitlathe._data.sources import DataSource
 from bitlathe._engine.allocation import allocate
 from bitlathe._engine.loop import quantize_blocks
 from bitlathe._failures import explained_failures
 from bitlathe._plan.job import Job, with_allocation
 from bitlathe._plan.target import require_no_problems
 from bitlathe._recipe.record import PYTHON_DATA, Provenance, installed_versions
-from bitlathe.contracts import Result
+from bitlathe.contracts import DataSource, Result
 from bitlathe.errors import DataError, ProcessError
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bitlathe._model import hub
 from bitlathe._model.tensor_files import PickleFile, SafetensorsFile, parse_header
-from bitlathe._text import open_text
+from bitlathe._text import read_text
 from bitlathe.contracts import StoredTensors, TensorSpec
 from bitlathe.errors import ModelError
 
@@ -147,8 +147,7 @@ class ModelFiles:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        with open_text(path) as file:
-            document = json.load(file)
+        document = json.loads(read_text(path))
     except (OSError, ValueError, RecursionError) as error:
         raise ModelError(f"{path} is not readable JSON ({error}): restore it.") from error
     if not isinstance(document, dict):

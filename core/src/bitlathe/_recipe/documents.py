@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from bitlathe._text import open_text
+from bitlathe._text import read_text
 from bitlathe.errors import RecipeError
 
 MAX_BYTES = 32 * 2**20
@@ -23,10 +23,9 @@ def read_document(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise RecipeError(f"{path} is over the limit of {MAX_BYTES >> 20} MB for a recipe.")
-        with open_text(path) as file:
-            return parse_document(file.read(MAX_BYTES), str(path))
-    except UnicodeError:
-        raise RecipeError(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8.") from None
+        return parse_document(read_text(path), str(path))
+    except UnicodeError as error:
+        raise RecipeError(f"Cannot read {path}: {error}. Save it as UTF-8.") from None
     except OSError as error:
         raise RecipeError(f"Cannot read {path}: {error.strerror}.") from None
 

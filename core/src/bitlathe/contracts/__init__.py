@@ -2,6 +2,7 @@
 
 from bitlathe.contracts._bitstream import pack_bits, unpack_bits
 from bitlathe.contracts._block import Block, Layer, Sample, Stage, Statistics
+from bitlathe.contracts._data import DataSource, Row
 from bitlathe.contracts._layout import LayerCall, LayerSpec, Layout, Slot
 from bitlathe.contracts._plan import Choice, Plan, PlannedLayer, Runtime
 from bitlathe.contracts._products import operand, product
@@ -19,6 +20,7 @@ from bitlathe.contracts._weights import (
 __all__ = [
     "Block",
     "Choice",
+    "DataSource",
     "Dialect",
     "Grid",
     "GridLimits",
@@ -33,6 +35,7 @@ __all__ = [
     "Reading",
     "Recipe",
     "Result",
+    "Row",
     "Rule",
     "Runtime",
     "Sample",

@@ -3,11 +3,12 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from bitlathe.contracts import Row
 from bitlathe.errors import DataError
+from bitlathe_data._files import Passage
 
 # In order of preference. `instruction` marks an Alpaca row, and `conversations` a ShareGPT one.
 COLUMNS = (
@@ -15,14 +16,6 @@ COLUMNS = (
     *("text", "content", "prompt"),
 )
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
-
-
-@dataclass(frozen=True)
-class Row:
-    text: str = ""
-    messages: list[dict[str, Any]] = field(default_factory=list)
-    token_ids: list[int] = field(default_factory=list)
-    images: list[Any] = field(default_factory=list)
 
 
 def parse_row(raw: Any, column: str | None, folder: Path) -> Row:
@@ -77,7 +70,7 @@ def _parse_value(value: Any) -> Row:
     if _is_blank(value):
         return Row()
     if isinstance(value, str):
-        return Row(text=value)
+        return Row(text=str(value), continues=isinstance(value, Passage))
     if isinstance(value, int | float):
         return Row(text=str(value))
     if isinstance(value, list) and value and isinstance(value[0], Mapping):

@@ -1,5 +1,6 @@
 """Read rows from data files, one at a time, so that a huge file is read only as far as needed."""
 
+import codecs
 import csv
 import json
 import re
@@ -8,7 +9,6 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from bitlathe._text import open_text
 from bitlathe.errors import DataError
 
 FILE_ENDINGS = (".txt", ".json", ".jsonl", ".csv", ".tsv", ".parquet")
@@ -19,6 +19,21 @@ _TITLE_LINES = 10
 
 class Passage(str):
     """A piece of one long text, which continues the piece before it."""
+
+
+def open_text(path: Path) -> TextIO:
+    """Open UTF-8 or UTF-16, with or without a byte-order mark, with any line ending."""
+    with path.open("rb") as file:
+        start = file.read(4)
+    if start in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
+        encoding = "utf-32"
+    elif start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        encoding = "utf-16"
+    elif b"\0" in start[:2]:
+        encoding = "utf-16-be" if start[0] == 0 else "utf-16-le"
+    else:
+        encoding = "utf-8-sig"
+    return path.open(encoding=encoding)
 
 
 def read_file(path: Path, columns: Collection[str], notice: Callable[[str], None]) -> Iterator[Any]:

@@ -1,0 +1,42 @@
+"""Calibration and evaluation data, before it is tokenized."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class DataSource:
+    """What the user gave as `--dataset`, and the flags that go with it."""
+
+    source: Any = None
+    """A path, a Hub id or rows given in Python. None stands for the built-in corpus."""
+    config: str | None = None
+    split: str | None = None
+    column: str | None = None
+    held_out: bool = False
+    """For evaluation: the corpus's other part, and a data set's test split by default."""
+
+    @property
+    def is_named(self) -> bool:
+        return isinstance(self.source, str | os.PathLike)
+
+    def __str__(self) -> str:
+        if self.source is None:
+            return "the built-in corpus" + (" (held-out part)" if self.held_out else "")
+        return str(self.source) if self.is_named else "the given rows"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """One example: plain text, a chat or token ids."""
+
+    text: str = ""
+    continues: bool = False
+    """Whether the next row goes on with this text, so that no end token comes between."""
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    """As chat templates take them: a role, content, and perhaps tool calls."""
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    images: list[Any] = field(default_factory=list)
+    """Paths, bytes or PIL images, for the messages."""
+    token_ids: list[int] = field(default_factory=list)
