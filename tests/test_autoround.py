@@ -5,14 +5,30 @@ import tiny
 import torch
 from outputs import divergence, files, tensors
 
+import bitlathe
 from bitlathe.contracts import GridLimits, Scheme
 from bitlathe_autoround import AutoRoundOptions
-from bitlathe_autoround._algorithm import AutoRound
-from bitlathe_autoround._attention import AttentionInStrips
 from bitlathe_autoround._kernel import step_compiled
+from bitlathe_autoround._loss import BlockLoss, Score
 from bitlathe_autoround._tunable import Tunable
 
 NORM = "model.layers.0.input_layernorm.weight"
+LEFT_UNTUNED = "tuning brought no sure gain, so it is left as it was before tuning"
+
+
+def rows(count, length):
+    return {"dataset": tiny.token_rows(count, length), "nsamples": count, "seqlen": length}
+
+
+def logit_error(result, model):
+    """The logits' distance from `model`'s, on tokens that calibration did not see."""
+    unseen = tiny.token_rows(16, 64, seed=5)
+    quantized = bitlathe.load(result.output, device="cpu")
+    return quantized(unseen).logits.dist(model(unseen).logits)
+
+
+def weights(result):
+    return files(result.output)["model.safetensors"]
 
 
 def straight_through(exact, rounded):
@@ -77,17 +93,19 @@ def test_tuning_beats_rounding(family, asym, saved, run):
 
 def test_a_token_counts_by_its_size_and_not_by_the_square():
     torch.manual_seed(0)
-    tuner, token, weight = AutoRound(AutoRoundOptions()), torch.randn(1, 8), torch.randn(8, 8)
+    token, weight = torch.randn(1, 8), torch.randn(8, 8)
     gradients = []
     for size in (1, 1000):
         block = SimpleNamespace(
-            device=token.device,
+            batch_count=1,
+            layers={"weight": SimpleNamespace(weight=weight)},
             reference_output=lambda batch, size=size: size * token @ weight,
             forward=lambda batch, tensors, size=size, **_: size * token @ tensors["weight"],
         )
+        loss = BlockLoss(block, reference_inputs=False, mixed_precision=False)
         rounded = weight.round().requires_grad_()
         with torch.enable_grad():
-            tuner._add_gradients(block, 0, {"weight": rounded}, mixed=False)
+            loss.add_gradients(0, {"weight": rounded})
         gradients.append(rounded.grad / size)
     assert gradients[0].abs().min() > 0
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
@@ -96,7 +114,7 @@ def test_a_token_counts_by_its_size_and_not_by_the_square():
 @pytest.mark.parametrize(("options", "origin"), [({}, "rtn"), ({"warm_start": True}, "lathe")])
 def test_step_zero_is_the_starting_algorithm(options, origin, llama, run):
     untuned, start = run(llama, algo="autoround", iters=0, **options), run(llama, algo=origin)
-    assert files(untuned.output)["model.safetensors"] == files(start.output)["model.safetensors"]
+    assert weights(untuned) == weights(start)
 
 
 @pytest.mark.parametrize(
@@ -151,22 +169,127 @@ def test_without_minmax_tuning_the_scales_are_the_observers(llama, run):
         assert torch.equal(tensor, tuned[name]) != name.endswith("qweight")
 
 
+@pytest.mark.parametrize("kernel", [step_compiled, Tunable.step_in_torch])
+def test_no_step_moves_a_weight_off_its_grid_point_or_collapses_a_grid(kernel):
+    scheme, limits = Scheme(4, 32), GridLimits()
+    weight = torch.full((2, 32), 1e-6)
+    weight[:, 0] = 1
+    start = limits.cover(*scheme.grouped(weight).aminmax(dim=-1), scheme)
+    layer = Tunable(weight, start, scheme, limits, torch.float16)
+    gradient = torch.ones_like(weight)
+    gradient[1, 1:] = -1
+    kernel(layer, gradient, 1.0, 1.0)
+    result = layer.result(limits)
+    assert not result.dequantize()[:, 1:].any()
+    assert (result.grid.scales / start.scales).min() == pytest.approx(0.1, rel=1e-3)
+
+
 @pytest.mark.parametrize(
-    ("length", "key_heads", "causal", "calls"),
-    [(256, 4, True, 4), (301, 2, True, 4), (256, 4, False, 1), (64, 2, True, 1)],
+    ("size", "options"),
+    [
+        (1e4, {"iters": 50}),
+        (1e2, {"iters": 50, "asym": True}),
+        pytest.param(1e4, {}, marks=pytest.mark.long),
+        pytest.param(1e4, {"quantized_input": False}, marks=pytest.mark.long),
+        pytest.param(1e4, {"norm_bias_tuning": True}, marks=pytest.mark.long),
+        pytest.param(1e4, {"warm_start": True}, marks=pytest.mark.long),
+    ],
+    ids=str,
 )
-def test_attention_in_strips_gives_torchs_values_and_gradients(length, key_heads, causal, calls):
-    torch.manual_seed(0)
-    inputs = [torch.randn(2, n, length, 16).requires_grad_() for n in (4, key_heads, key_heads)]
-    options = {"is_causal": causal, "scale": 0.3, "enable_gqa": key_heads < 4}
+def test_an_outlier_that_a_tiny_column_makes_up_for(size, options, run, tmp_path):
+    model = tiny.build()
+    model.model.layers[0].mlp.up_proj.weight[3, 5] = size
+    model.model.layers[0].mlp.down_proj.weight[:, 3] /= size
+    source = tiny.save(model, tmp_path / "source")
+    tuned = run(source, algo="autoround", **options)
+    rounded = run(source, asym=options.get("asym", False))
+    assert logit_error(tuned, model) < logit_error(rounded, model)
+    assert options.get("warm_start") or LEFT_UNTUNED not in tuned.notes
 
-    def results():
-        with torch.enable_grad():
-            output = torch.nn.functional.scaled_dot_product_attention(*inputs, **options)
-            return output, torch.autograd.grad(output.square().sum(), inputs)
 
-    expected = results()
-    with torch.profiler.profile() as profile, AttentionInStrips():
-        actual = results()
-    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
-    assert sum(e.name == "aten::scaled_dot_product_attention" for e in profile.events()) == calls
+@pytest.mark.parametrize(
+    ("blocks", "iters"),
+    [
+        (4, 1),
+        (4, 2),
+        *(pytest.param(94, iters, marks=pytest.mark.long) for iters in (2, 5, 20)),
+    ],
+)
+def test_a_few_steps_beat_rounding(blocks, iters, saved, run):
+    model = tiny.build("qwen3_moe", num_hidden_layers=blocks)
+    source = saved("qwen3_moe", num_hidden_layers=blocks)
+    tuned = run(source, algo="autoround", iters=iters, **rows(4, 64))
+    assert logit_error(tuned, model) < logit_error(run(source), model)
+
+
+@pytest.mark.parametrize(
+    ("count", "length", "iters"),
+    [
+        (1, 128, 60),
+        *(
+            pytest.param(count, length, iters, marks=pytest.mark.long)
+            for count, length in [(1, 128), (2, 64), (16, 8), (1, 1024)]
+            for iters in (1, 20, 200, 1000)
+        ),
+    ],
+)
+def test_a_few_rows_are_not_overfitted(count, length, iters, llama, run):
+    model = tiny.build()
+    tuned = run(llama, algo="autoround", iters=iters, **rows(count, length))
+    assert logit_error(tuned, model) <= logit_error(run(llama), model)
+
+
+def test_too_few_tokens_to_judge_by_are_not_tuned_on(llama, run):
+    result = run(llama, algo="autoround", **rows(1, 32))
+    assert weights(result) == weights(run(llama))
+    assert list(result.notes) == ["fewer than 128 calibration tokens, so it is not tuned"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"asym": True, "scale_dtype": "bfloat16"},
+        {"norm_bias_tuning": True},
+        {"quantized_input": False},
+        {"warm_start": True},
+    ],
+    ids=str,
+)
+def test_a_block_that_tuning_harms_keeps_its_start(options, saved, run):
+    model = saved(num_hidden_layers=1)
+    harmed = run(model, algo="autoround", bits=8, iters=2, lr=1, minmax_lr=1, **options)
+    start = run(model, algo="autoround", bits=8, iters=0, **options)
+    assert weights(harmed) == weights(start)
+    assert list(harmed.notes[LEFT_UNTUNED]) == ["model.layers.0"]
+
+
+@pytest.mark.parametrize(
+    ("total", "held_out", "better"),
+    [
+        (9, [], True),
+        (9, [0.9, 0.8, 0.9], True),
+        (9, [1.1, 1.1, 1.2], False),
+        (9, [0.1, 1.8, 1.0], False),
+        (11, [0.9, 0.8, 0.9], False),
+        (torch.nan, [], False),
+    ],
+)
+def test_a_gain_must_show_overall_and_on_held_out_tokens(total, held_out, better):
+    start = Score(10, torch.ones(len(held_out)))
+    assert Score(total, torch.tensor(held_out)).beats(start) == better
+
+
+def test_an_expert_without_tokens_keeps_its_start(run, tmp_path):
+    model = tiny.build("gpt_oss", num_hidden_layers=1, layer_types=["full_attention"])
+    model.model.layers[0].mlp.router.bias[3] = -1e4
+    source = tiny.save(model, tmp_path / "source")
+    tuned = tensors(run(source, algo="autoround", iters=4).output)
+    rounded = tensors(run(source).output)
+    changed = {name for name in rounded if not torch.equal(rounded[name], tuned[name])}
+    assert any(".experts.2." in name for name in changed)
+    assert not any(".experts.3." in name for name in changed)
+
+
+def test_a_recipes_step_size_does_not_soar_in_a_short_run():
+    merged = AutoRoundOptions.override({"iters": 200, "lr": 0.005}, {"iters": 2})
+    assert merged["lr"] == pytest.approx(0.02)

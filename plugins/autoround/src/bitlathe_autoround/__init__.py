@@ -5,11 +5,17 @@ from pydantic import Field, model_validator
 
 from bitlathe.manifest import AlgorithmManifest, Options
 
+# A shorter run takes steps of the same size as this one, and so goes less far.
+_FEWEST_ITERS_FOR_RATES = 50
+
 
 class AutoRoundOptions(Options):
     iters: int = Field(200, ge=0, description="Tuning steps for each block.")
     lr: float | None = Field(
-        None, gt=0, le=1, description="The first step for rounding. Default: 1 / iters; 0 if warm."
+        None,
+        gt=0,
+        le=1,
+        description="The first step for rounding. Default: 1 / iters, at most 0.02; 0 if warm.",
     )
     minmax_lr: float | None = Field(
         None, gt=0, le=1, description="The first step for clipping. Default: --lr; less if warm."
@@ -26,6 +32,11 @@ class AutoRoundOptions(Options):
     )
     warm_start: bool = Field(False, description="Start from lathe's codes, and tune their scales.")
 
+    @property
+    def unit_rate(self) -> float:
+        """The step size that the default ones are multiples of."""
+        return 1 / max(self.iters, _FEWEST_ITERS_FOR_RATES)
+
     @model_validator(mode="after")
     def _tunes_something(self) -> Self:
         if self.warm_start and not (self.minmax_tuning or self.lr or self.norm_bias_tuning):
@@ -38,8 +49,9 @@ class AutoRoundOptions(Options):
         merged = super().override(stored, given)
         before, after = cls.parse(stored, "The recipe"), cls.parse(merged, "Option")
         for name in ("lr", "minmax_lr"):
-            if name not in given and getattr(before, name) and before.iters and after.iters:
-                merged[name] = min(1, getattr(before, name) * (before.iters / after.iters))
+            rate = getattr(before, name)
+            if name not in given and rate and before.iters and after.iters:
+                merged[name] = min(1, rate * (after.unit_rate / before.unit_rate))
         return merged
 
 

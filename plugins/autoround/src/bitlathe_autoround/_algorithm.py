@@ -1,7 +1,6 @@
 """AutoRound (Cheng et al., 2023): signed-gradient descent on the error of the block's output."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -10,10 +9,14 @@ from torch import Tensor
 from bitlathe.contracts import Block, LayerSpec, QuantizedWeight
 from bitlathe.hooks import hookimpl
 from bitlathe_autoround import AutoRoundOptions
-from bitlathe_autoround._attention import AttentionInStrips
+from bitlathe_autoround._loss import FEWEST_TOKENS, BlockLoss, Score
 from bitlathe_autoround._tunable import Tunable
 from bitlathe_lathe import LatheOptions
 from bitlathe_lathe.solver import solve_block
+
+_RETREATS = 2
+# A clip's step moves a group's largest weight by 2**(bits - 1) times as many grid steps.
+_LARGEST_CLIP_STEP = 0.32
 
 
 @dataclass(eq=False)
@@ -22,38 +25,38 @@ class AutoRound:
 
     @hookimpl
     def bitlathe_quantize_block(self, block: Block) -> dict[str, QuantizedWeight]:
-        options = self.options
         layers = self._start(block)
+        if not (self.options.iters and block.batch_count):
+            return _starts(layers)
         vectors = {
             name: vector.clone().requires_grad_()
             for name, vector in block.vectors.items()
-            if options.norm_bias_tuning
+            if self.options.norm_bias_tuning
         }
-        tensors = {**{name: layer.quantized for name, layer in layers.items()}, **vectors}
-        # A vector moves in units of what would be a 4-bit step for it.
-        units = {
-            name: (vector.detach().abs().mean() / 8).clamp(min=0.01)
-            for name, vector in vectors.items()
-        }
-        batches, mixed = _shuffled_batches(block), self._mixed_precision(block)
+        loss = BlockLoss(block, not self.options.quantized_input, self._mixed_precision(block))
+        if loss.tokens < FEWEST_TOKENS:
+            block.note(f"fewer than {FEWEST_TOKENS} calibration tokens, so it is not tuned")
+            return _starts(layers)
+        start = _score(loss, layers, _starts(layers))
+        self._tune(loss, layers, vectors)
 
-        for step in range(options.iters if block.batch_count else 0):
-            for _ in range(options.gradient_accumulate_steps):
-                self._add_gradients(block, next(batches), tensors, mixed)
-            decay = 1 - step / options.iters
-            for layer in layers.values():
-                rate, clip_rate = self._rates(layer.scheme.bits)
-                layer.step(rate * decay, clip_rate * decay)
+        # Tuning that overfits or overshoots has often gone the right way, only too far.
+        for _ in range(1 + _RETREATS):
+            results = {name: layer.result(block.limits) for name, layer in layers.items()}
             for name, vector in vectors.items():
-                if vector.grad is not None:
-                    vector -= (
-                        (options.lr or 1 / options.iters) * decay * units[name] * vector.grad.sign()
-                    )
-                    vector.grad = None
+                block.adjust(name, vector)  # which rounds it to its stored type
+            if _score(loss, layers, results).beats(start):
+                return results
+            del results  # two sets would exceed the memory estimate
+            for layer in layers.values():
+                layer.retreat()
+            for name, vector in vectors.items():
+                vector.lerp_(block.vectors[name], 0.5)
 
-        for name, vector in vectors.items():
-            block.adjust(name, vector)
-        return {name: layer.result(block.limits) for name, layer in layers.items()}
+        block.note("tuning brought no sure gain, so it is left as it was before tuning")
+        for name in vectors:
+            block.adjust(name, block.vectors[name])
+        return _starts(layers)
 
     @hookimpl
     def bitlathe_estimate_memory(self, layers: list[LayerSpec], batch_tokens: int) -> int:
@@ -75,28 +78,44 @@ class AutoRound:
             for name, layer in block.layers.items()
         }
 
-    def _add_gradients(
-        self, block: Block, batch: int, tensors: dict[str, Tensor], mixed: bool
+    def _tune(
+        self, loss: BlockLoss, layers: dict[str, Tunable], vectors: dict[str, Tensor]
     ) -> None:
-        target = block.reference_output(batch)
-        plain = not self.options.quantized_input
-        with AttentionInStrips() if block.device.type == "cpu" else nullcontext():
-            output = block.forward(batch, tensors, reference_inputs=plain, mixed_precision=mixed)
-        if output.requires_grad:
-            # The gradient of the weighted squared error, up to a factor that taking signs removes.
-            gradient = (output.detach() - target) / _token_sizes(target)
-            output.backward(gradient.to(output.dtype))
+        options = self.options
+        tensors = {name: layer.quantized for name, layer in layers.items()} | vectors
+        # A vector moves in units of what would be a 4-bit step for it.
+        units = {
+            name: (vector.detach().abs().mean() / 8).clamp(min=0.01)
+            for name, vector in vectors.items()
+        }
+        vector_rate = options.lr or options.unit_rate
+        batches = _shuffled_batches(loss.block)
+        for step in range(options.iters):
+            for _ in range(options.gradient_accumulate_steps):
+                loss.add_gradients(next(batches), tensors)
+            decay = 1 - step / options.iters
+            for layer in layers.values():
+                rate, clip_rate = self._rates(layer.scheme.bits)
+                layer.step(rate * decay, clip_rate * decay)
+            for name, vector in vectors.items():
+                if vector.grad is not None:
+                    vector -= vector_rate * decay * units[name] * vector.grad.sign()
+                    vector.grad = None
 
     def _rates(self, bits: int) -> tuple[float, float]:
         """The first steps for rounding and for clipping."""
         options = self.options
-        rate = clip_rate = (
-            options.lr or (2 if bits <= 3 and options.iters >= 1000 else 1) / options.iters
-        )
         if options.warm_start:
             # A changed code undoes the sweep's compensation; a finer grid has less to gain.
-            rate, clip_rate = options.lr or 0.0, min(0.4, 3.2 / 2**bits) / options.iters
-        return rate, (options.minmax_lr or clip_rate) if options.minmax_tuning else 0.0
+            rate = options.lr or 0.0
+            clip_rate = min(0.4, 3.2 / 2**bits) * options.unit_rate
+        else:
+            boost = 2 if bits <= 3 and options.iters >= 1000 else 1
+            rate = options.lr or boost * options.unit_rate
+            clip_rate = options.lr or min(rate, _LARGEST_CLIP_STEP / 2**bits)
+        if not options.minmax_tuning:
+            return rate, 0.0
+        return rate, options.minmax_lr or clip_rate
 
     def _mixed_precision(self, block: Block) -> bool:
         if block.device.type == "cpu":
@@ -111,9 +130,17 @@ class AutoRound:
         return native and self.options.amp is not False
 
 
-def _token_sizes(states: Tensor) -> Tensor:
-    """Huge tokens drown the rest if unweighted, and count too little if divided by the square."""
-    return states.float().square().mean(-1, keepdim=True).clamp(min=1e-12).sqrt()
+def _starts(layers: dict[str, Tunable]) -> dict[str, QuantizedWeight]:
+    return {name: layer.start() for name, layer in layers.items()}
+
+
+def _score(
+    loss: BlockLoss, layers: dict[str, Tunable], results: dict[str, QuantizedWeight]
+) -> Score:
+    """Score `results` as they would be stored, in the layers' own buffers to spare a copy."""
+    for name, layer in layers.items():
+        layer.quantized.detach().copy_(results[name].dequantize())
+    return loss.score({name: layer.quantized for name, layer in layers.items()})
 
 
 def _shuffled_batches(block: Block) -> Iterator[int]:

@@ -16,12 +16,12 @@ _FAST = {"contract", "nnan", "nsz", "reassoc"}
 def step_compiled(layer: Any, gradient: Tensor, rate: float, clip_rate: float) -> None:
     limits, scheme = layer.limits, layer.scheme
     number = torch.finfo(limits.scale_dtype)
-    tuned = layer.offsets, layer.base, layer.clips, layer.scales, layer.zeros
-    tensors = gradient, layer.weight, *tuned, layer.quantized.detach().view_as(gradient)
-    sizes = rate, clip_rate, layer.widest, scheme.max_code, limits.lowest_zero
+    quantized = layer.quantized.detach().view_as(gradient)
+    tuned = layer.offsets, layer.base, layer.clips, layer.scales, layer.zeros, quantized
+    bounds = layer.reach, layer.narrowest, layer.widest, scheme.max_code, limits.lowest_zero
     _step(
-        *(tensor.numpy() for tensor in tensors),
-        *(np.float32(size) for size in sizes),
+        *(tensor.numpy() for tensor in (gradient, layer.weight, *tuned)),
+        *(np.float32(size) for size in (rate, clip_rate, *bounds)),
         layer.fixed_zeros,
         (*limits.scale_range, number.eps, number.smallest_normal),
     )
@@ -49,6 +49,8 @@ def _step(
     quantized: Floats,
     rate: np.float32,
     clip_rate: np.float32,
+    reach: np.float32,
+    narrowest: np.float32,
     widest: np.float32,
     top: np.float32,
     lowest_zero: np.float32,
@@ -65,7 +67,8 @@ def _step(
             free = np.rint(step + offsets[group, column])
             code = min(max(free, -zero), top - zero)
             passed = gradient if free == code else nothing
-            offsets[group, column] -= move if passed > 0 else (-move if passed < 0 else nothing)
+            change = move if passed > 0 else (-move if passed < 0 else nothing)
+            offsets[group, column] = min(max(offsets[group, column] - change, -reach), reach)
             by_scale += gradient * code - passed * step
             by_zero += passed - gradient
 
@@ -75,8 +78,10 @@ def _step(
         else:
             by_range = (by_scale + by_zero * low * clips[group, 0] / scale) / top
             by_low, by_high = -low * (by_range + by_zero), high * by_range
-        clips[group, 0] = min(max(clips[group, 0] - clip_rate * np.sign(by_low), nothing), widest)
-        clips[group, 1] = min(max(clips[group, 1] - clip_rate * np.sign(by_high), nothing), widest)
+        low_clip = clips[group, 0] - clip_rate * np.sign(by_low)
+        high_clip = clips[group, 1] - clip_rate * np.sign(by_high)
+        clips[group, 0] = min(max(low_clip, narrowest), widest)
+        clips[group, 1] = min(max(high_clip, narrowest), widest)
         low, high = low * clips[group, 0], high * clips[group, 1]
         scale = _round_scale(low if fixed_zeros else (high - low) / top, number)
         if not fixed_zeros:

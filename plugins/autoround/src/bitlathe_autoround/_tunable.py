@@ -23,8 +23,15 @@ from torch import Tensor
 from bitlathe.contracts import Grid, GridLimits, QuantizedWeight, Scheme
 from bitlathe_autoround._kernel import step_compiled
 
+# An offset of half a step moves even a weight that lies on the grid. Signs do not tell how much
+# that costs, so the weight flips to and fro until the end, and ruins a block if its input is huge.
+_REACH = 0.45
+
 
 class Tunable:
+    narrowest = 0.1
+    """The least clip factor. At zero a group has no grid left."""
+
     def __init__(
         self,
         weight: Tensor,
@@ -36,18 +43,22 @@ class Tunable:
         """`start` is a grid to round on, or for a warm start a finished result."""
         self.scheme, self.limits = scheme, replace(limits, scale_dtype=scale_dtype)
         self.weight = weight.reshape(-1, scheme.group_width(weight.shape[1]))
-        self.offsets = torch.zeros_like(self.weight)
-        self.fixed_zeros, self.widest = scheme.symmetric, 1.0
+        self._start = start
         if isinstance(start, QuantizedWeight):
-            steps = start.codes.reshape_as(self.weight).float() - start.grid.zeros.reshape(-1, 1)
-            self.weight, self.offsets, self.fixed_zeros, self.widest = (
-                self.offsets,
-                steps,
-                True,
-                2.0,
-            )
-            start = start.grid
-        scales, self.zeros = start.scales.reshape(-1, 1), start.zeros.reshape(-1, 1).float()
+            grid = start.grid
+            self.offsets = self._steps(start)
+            self.weight = torch.zeros_like(self.weight)
+            self.fixed_zeros = True
+            self.reach = float(scheme.max_code)
+            self.widest = 2.0
+        else:
+            grid = start
+            self.offsets = torch.zeros_like(self.weight)
+            self.fixed_zeros = scheme.symmetric
+            self.reach = _REACH
+            self.widest = 1.0
+        scales = grid.scales.reshape(-1, 1)
+        self.zeros = grid.zeros.reshape(-1, 1).float()
         ends = [-scales * self.zeros, scales * (scheme.max_code - self.zeros)]
         self.base = torch.cat([scales, scales] if self.fixed_zeros else ends, 1)
         """Per group: (low, high), or s0 twice."""
@@ -68,6 +79,7 @@ class Tunable:
         codes = free.clamp(-self.zeros, top - self.zeros)
         passed = gradient * (free == codes)
         self.offsets -= rate * (passed * self.scales).sign_()
+        self.offsets.clamp_(-self.reach, self.reach)
         by_scale = (gradient * codes - passed * steps).sum(1, keepdim=True)
         if self.fixed_zeros:
             by_clips = by_scale * self.base
@@ -76,9 +88,23 @@ class Tunable:
             low, high = self.base.split(1, 1)
             by_range = (by_scale + by_zero * low * self.clips[:, :1] / self.scales) / top
             by_clips = torch.cat([-low * (by_range + by_zero), high * by_range], 1)
-        self.clips.sub_(clip_rate * by_clips.sign()).clamp_(0, self.widest)
+        self.clips.sub_(clip_rate * by_clips.sign()).clamp_(self.narrowest, self.widest)
         self.scales, self.zeros = self._grid(self.limits)
         self.quantized.detach().view_as(self.weight).copy_(self._dequantized())
+
+    def retreat(self) -> None:
+        """Take every parameter halfway back to its start. Only `result` follows."""
+        if isinstance(self._start, QuantizedWeight):
+            self.offsets += self._steps(self._start)
+        self.offsets /= 2
+        self.clips = (self.clips + 1) / 2
+
+    def start(self) -> QuantizedWeight:
+        """The result without any tuning."""
+        if isinstance(self._start, QuantizedWeight):
+            return self._start
+        weight = self.weight.view_as(self.quantized)
+        return QuantizedWeight.nearest(weight, self._start, self.scheme)
 
     def result(self, limits: GridLimits) -> QuantizedWeight:
         scales, zeros = self._grid(limits)
@@ -86,6 +112,10 @@ class Tunable:
         grid = Grid(scales.view(rows, -1), zeros.view(rows, -1).to(torch.uint8))
         codes = self._codes(scales, zeros).view(rows, -1).to(torch.uint8)
         return QuantizedWeight(codes, grid, self.scheme)
+
+    def _steps(self, result: QuantizedWeight) -> Tensor:
+        """The codes less their zero points."""
+        return result.codes.reshape_as(self.weight).float() - result.grid.zeros.reshape(-1, 1)
 
     def _grid(self, limits: GridLimits) -> tuple[Tensor, Tensor]:
         low, high = (self.base * self.clips).split(1, 1)
