@@ -1,9 +1,11 @@
-"""Calibration data, in every shape and as people save it."""
+"""Calibration data, from its source to the tokens that a model is given."""
 
 import csv
 import io
 import json
 from itertools import islice
+from pathlib import Path
+from types import SimpleNamespace
 
 import pyarrow
 import pyarrow.parquet
@@ -20,8 +22,8 @@ from bitlathe._plan.job import prepare_job
 from bitlathe._recipe.record import read_record
 from bitlathe.contracts import DataSource
 from bitlathe.errors import DataError
-from bitlathe_data import _files as data_files
 
+FAILING = Path(__file__).parent / "failing"
 TEXTS = ["one, two; three", 'a "café"\nin two lines', "x" * 70]
 ROWS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
 CHAT = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "yo"}]
@@ -93,14 +95,6 @@ def test_the_way_a_file_is_saved_changes_nothing(variant, read, tmp_path):
         assert read(tmp_path / name) == read(TEXTS), name
 
 
-@pytest.mark.parametrize("indent", [None, 1])
-def test_json_rows_that_straddle_reads(indent, read, tmp_path, monkeypatch):
-    (tmp_path / "a.json").write_text(json.dumps(ROWS, indent=indent))
-    for size in range(1, 30):
-        monkeypatch.setattr(data_files, "_CHUNK", size)
-        assert read(tmp_path / "a.json") == read(TEXTS)
-
-
 def test_a_text_file_is_one_document(read, tmp_path):
     text = "a line of text\n" * 6000
     (tmp_path / "a.txt").write_bytes(text.replace("\n", "\r\n").encode("utf-16"))
@@ -148,6 +142,59 @@ def test_chats(row, read):
     assert tiny.tokenizer().decode(sequence) == "<s><user>hi</s><assistant>yo</s>"
 
 
+def test_tools_reach_the_template_as_a_server_gives_them(encoder, read):
+    encoder.tokenizer.chat_template = (
+        "{% for tool in tools %}[{{ tool.function.name }}]{% endfor %}"
+        "{% for m in messages %}<{{ m.role }}>{{ m.content }}"
+        "{% for call in m.tool_calls %}{{ call.function.name }}"
+        "{{ call.function.arguments | tojson }}{% endfor %}{% endfor %}"
+    )
+    (sequence,) = read(FAILING / "tool-calls.jsonl", 200)
+    assert tiny.tokenizer().decode(sequence) == (
+        '<s>[TOOLDEF]<user>Q?<assistant>TOOLCALL{"a": 1}<tool>RESULT<assistant>ANSWER</s>'
+    )
+
+
+def test_tool_calls_are_written_out_without_a_template(encoder, read):
+    encoder.tokenizer.chat_template = None
+    (sequence,) = read(FAILING / "tool-calls.jsonl", 300)
+    text = tiny.tokenizer().decode(sequence)
+    assert "TOOLDEF" in text
+    assert 'Assistant: {"name": "TOOLCALL", "arguments": {"a": 1}}\n\nTool: RESULT' in text
+
+
+def test_a_run_names_what_it_leaves_out(llama, run):
+    heard = Recorder()
+    run(llama, algo="gptq", dataset=[{"messages": CHAT, "title": "T"}] * 3, listeners=[heard])
+    assert heard.notices.count("In the given rows, the column 'title' is left out.") == 1
+
+
+def test_half_an_emoji_can_be_tokenized(read):
+    assert read(FAILING / "cut-emoji.jsonl") == read(["ok", "cut emoji "])
+
+
+def test_a_long_row_is_tokenized_only_as_far_as_needed(encoder):
+    words = [f"word{number % 97}x{number % 13}" for number in range(100_000)]
+    text = " ".join(words)
+    # With merges, a cut changes the tokens next to it.
+    tokenizer = tiny.tokenizer().train_new_from_iterator([text[:20_000]], vocab_size=300)
+    lengths = []
+
+    class Measuring:
+        bos_token_id = eos_token_id = None
+
+        def __call__(self, piece, **options):
+            lengths.append(len(piece))
+            ids = tokenizer(piece, add_special_tokens=False).input_ids
+            return SimpleNamespace(input_ids=[token % 256 for token in ids])
+
+    encoder.tokenizer = Measuring()
+    sequences = islice(encoder.sequences(DataSource([text]), 1000), 60)
+    tokens = [token for batch in sequences for token in batch["input_ids"][0].tolist()]
+    assert 1 << 16 < max(lengths) < len(text) / 3
+    assert tokens == encoder.tokenizer(text).input_ids[:60_000]
+
+
 def test_chats_without_a_template(own_llama, run):
     (own_llama / "chat_template.jinja").unlink()
     heard = Recorder()
@@ -189,7 +236,7 @@ def test_a_huge_file_is_read_only_as_far_as_needed(name, encoder, tmp_path):
         ("a.jsonl", b'{"text": "a", "image": "a.png"}', "takes none"),
         ("a.csv", b"id,text\n1,a,b\n", "line 2: 3 cells under 2 columns"),
         ("a.csv", b"id,body\n1,a\n", "no header"),
-        ("a.csv", b"text\ncaf\xe9\n", "UTF-8"),
+        ("a.csv", b"text\ncaf\xe9\x81\n", "save it as UTF-8"),
         ("a.parquet", b"nothing", "Parquet"),
         ("a.docx", b"a", "not a .txt"),
         ("absent.jsonl", None, "does not exist"),

@@ -1,0 +1,165 @@
+"""Bring messages and tools into the form in which a server gives them to a chat template."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from bitlathe.errors import DataError
+from bitlathe_data._cells import is_blank, structure, text_of
+from bitlathe_data._columns import normal
+
+Message = dict[str, Any]
+
+_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "bot": "assistant",
+    "model": "assistant",
+    "function_call": "assistant",
+    "observation": "tool",
+    "function": "tool",
+    "function_response": "tool",
+}
+_BODIES = {"content", "value", "tool_calls", "function_call"}
+_FLATTENED_CHAT = re.compile(r"""\s*\[?\s*\{\s*['"](role|content|from|value)['"]""")
+
+
+def is_message(value: Any) -> bool:
+    if not isinstance(value, Mapping):
+        return False
+    keys = set(map(normal, value))
+    return bool(keys & {"role", "from"} and keys & _BODIES)
+
+
+def as_chat(value: Any) -> list[Message] | None:
+    """The messages of a cell that may as well hold plain text. None if it does."""
+    if isinstance(value, str) and not _FLATTENED_CHAT.match(value):
+        return None
+    value = structure(value)
+    turns = value if isinstance(value, list) else [value]
+    return parse_messages(turns) if turns and is_message(turns[0]) else None
+
+
+def parse_messages(value: Any) -> list[Message]:
+    turns = structure(value)
+    if isinstance(turns, str):
+        raise DataError(f"the messages {turns[:60]!r} are neither JSON nor a Python list")
+    if not isinstance(turns, list) or not all(isinstance(turn, Mapping) for turn in turns):
+        raise DataError("its messages are not a list of objects with a role and content")
+    return [_message(turn) for turn in turns]
+
+
+def parse_history(value: Any) -> list[Message]:
+    """Earlier turns, as messages or as LLaMA-Factory's [prompt, answer] pairs."""
+    if chat := as_chat(value):
+        return chat
+    pairs = structure(value)
+    if not isinstance(pairs, list):
+        return []
+    pairs = [structure(pair) for pair in pairs]
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        return []
+    return [
+        {"role": role, "content": text_of(text)}
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+
+
+def parse_tools(value: Any) -> list[dict[str, Any]]:
+    """Empty if the cell holds something other than tool definitions."""
+    tools = [structure(tool) for tool in _listed(value)]
+    if not all(_names_a_function(tool) for tool in tools):
+        return []
+    return [_as_function(tool) for tool in tools]
+
+
+def take_images(messages: list[Message]) -> list[Any]:
+    """Take images out of the messages' parts, leaving their markers."""
+    parts = [p for m in messages if isinstance(m["content"], list) for p in m["content"]]
+    return [part.pop(key) for part in parts for key in ("image", "path", "url") if key in part]
+
+
+def _message(turn: Mapping[Any, Any]) -> Message:
+    fields = {normal(key): value for key, value in turn.items() if value is not None}
+    speaker = fields.pop("role", None) or fields.pop("from", None)
+    if not speaker or not is_message(turn):
+        raise DataError("each message needs a role and content (or from and value)")
+    role = normal(speaker)
+    content = fields.pop("content", None)
+    if is_blank(content):
+        content = fields.pop("value", content)
+    calls = _listed(fields.pop("tool_calls", None)) or _listed(fields.pop("function_call", None))
+    # ShareGPT writes a call as the text of a turn.
+    if role == "function_call" and all(map(_names_a_function, _listed(content))):
+        calls, content = calls + _listed(content), ""
+    message = {**fields, "role": _ROLES.get(role, role), "content": _content(content)}
+    if calls:
+        message["tool_calls"] = [_tool_call(call) for call in calls]
+    return message
+
+
+def _content(content: Any) -> str | list[dict[str, Any]]:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        return text_of(content)
+    # A tool's result may be a list of records, which are no parts of a message.
+    records = [item for item in content if isinstance(item, Mapping)]
+    if any({"type", "text", "image"}.isdisjoint(map(normal, record)) for record in records):
+        return text_of(content)
+    return [_part(part) for part in content]
+
+
+def _part(part: Any) -> dict[str, Any]:
+    if not isinstance(part, Mapping):
+        return {"type": "text", "text": text_of(part)}
+    fields = {normal(key): value for key, value in part.items() if value is not None}
+    fields["type"] = normal(fields.get("type", "text"))
+    if fields["type"] not in ("text", "image"):
+        raise DataError(f"a message holds a part of type {fields['type']}; text and image work")
+    return fields
+
+
+def _tool_call(call: Any) -> dict[str, Any]:
+    if not _names_a_function(call):
+        raise DataError(f"the tool call {call!r:.60} names no function")
+    call = _as_function(call)
+    function = call["function"]
+    arguments = function.get("arguments")
+    if is_blank(arguments):
+        arguments = {}
+    # Some exports encode the arguments twice.
+    while isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments)
+        except ValueError:
+            arguments = structure(arguments)
+            break
+    if not isinstance(arguments, Mapping):
+        raise DataError(f"the arguments of its call to {function['name']} are not a JSON object")
+    return {**call, "function": {**function, "arguments": arguments}}
+
+
+def _listed(value: Any) -> list[Any]:
+    value = structure(value)
+    if is_blank(value):
+        return []
+    return value if isinstance(value, list) else [value]
+
+
+def _names_a_function(value: Any) -> bool:
+    if not isinstance(value, Mapping):
+        return False
+    function = value.get("function", value)
+    return isinstance(function, Mapping) and "name" in function
+
+
+def _as_function(value: Mapping[str, Any]) -> dict[str, Any]:
+    """OpenAI's nesting, which chat templates expect of both tools and calls."""
+    if "function" in value:
+        return dict(value)
+    function = {key: item for key, item in value.items() if key not in ("id", "type")}
+    identity = {"id": value["id"]} if "id" in value else {}
+    return {**identity, "type": "function", "function": function}
