@@ -126,6 +126,16 @@ def test_a_large_json_file_is_streamed(layout, save):
     assert peak < path.stat().st_size / 3
 
 
+def test_one_long_line_does_not_pile_up_in_memory(save):
+    path = save("a.json", json.dumps(["x" * 10_000] * 1000))
+    tracemalloc.start()
+    count = sum(1 for _ in open_rows(path))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert count == 1000
+    assert peak < path.stat().st_size / 5
+
+
 @pytest.mark.parametrize("ending", [".json", ".jsonl"])
 def test_long_rows(ending, save):
     chat = [turn("user", "é" * 300_000), turn("assistant", "b")]
@@ -171,6 +181,8 @@ def test_quotes_in_a_tsv(save):
         ("a.csv", "Export,text,final\nid,product,text\n1,a,b\n", "lines 1 and 2 both look like"),
         ("a.csv", "text,text\na,b\n", "two columns are named text"),
         ("a.json", '{"text": ["a"], "id": [1, 2]}', "differ in length"),
+        ("a.json", '[{"text": "a",}]', "line 1: .*a comma too many"),
+        ("a.json", '```json\n["a"]\n```\n', "line 3: .*Markdown fence"),
         ("a.json", "[" * 5000, "nested too deeply"),
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}')[:-9], "ended before"),
         ("a.txt", "é".encode() * 50_000 + b"\xe9 ", "save it as UTF-8"),

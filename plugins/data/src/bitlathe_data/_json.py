@@ -63,7 +63,10 @@ class _Parser:
             while piece:
                 last_line = line
                 self.position += len(piece)
-                parser.send(piece.encode())
+                # The parser frees its buffer only when a part ends outside a string, as one
+                # side of a quote does. Otherwise a file of one long line takes quadratic time.
+                for part in filter(None, piece.rpartition('"')):
+                    parser.send(part.encode())
                 # The parser scans an unfinished string anew with each piece.
                 size = _PIECE if events else min(2 * size, _LARGEST_PIECE)
                 yield from events
@@ -112,6 +115,10 @@ def _skip_title(file: TextIO, notice: Callable[[str], None]) -> tuple[str, int]:
 def _cause(error: Exception) -> str:
     if re.match(r"Unexpected symbol '[NI-]'", str(error)):
         return "JSON has no NaN, Infinity or None: write null in its place"
+    if re.match(r"Unexpected symbol '[]},]'", str(error)):
+        return "a comma too many, or a missing value"
+    if str(error).startswith("Unexpected symbol '`'"):
+        return "remove the Markdown fence around it"
     # The parser's offsets count from no place that an editor shows.
     return re.sub(r" at(:.*| \d+)$|: line .*", "", str(error))[:200]
 
