@@ -108,7 +108,7 @@ def is_split(fields: Mapping[Any, Any]) -> bool:
 def transpose(table: Mapping[Any, Any]) -> Iterator[dict[Any, Any]]:
     if len({len(cells) for cells in table.values()}) > 1:
         raise DataError(f"its columns {', '.join(map(str, table)):.200} differ in length")
-    first = next(iter(table.values()), [])
+    first: Any = next(iter(table.values()), [])
     for index in first if isinstance(first, dict) else range(len(first)):
         try:
             yield {name: cells[index] for name, cells in table.items()}
