@@ -23,6 +23,17 @@ def no_gradients():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Runs note their sources' paths in the user's cache, which tests leave alone."""
+    folder = str(tmp_path_factory.mktemp("cache"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_ASSETS_CACHE", folder)
+        patch.setattr("huggingface_hub.file_download.constants.HF_ASSETS_CACHE", folder)
+        patch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", folder, raising=False)
+        yield
+
+
 @pytest.fixture(scope="session")
 def saved(tmp_path_factory):
     """saved(family, **config) is the folder of a tiny model. Tests must not change it."""

@@ -164,3 +164,17 @@ MANIFEST = AllocatorManifest(**ABOUT)
     install("allocator", "greedy", code)
     with pytest.raises(PluginError, match=r"allocator 'greedy'.*over the budget"):
         run(llama, target_bits=4, allocator="greedy", **DATA)
+
+
+def test_the_measuring_outlives_an_interrupt_in_the_first_block(llama, run, tmp_path):
+    class CtrlC:
+        @hookimpl(tryfirst=True)
+        def bitlathe_quantize_block(self):
+            raise KeyboardInterrupt
+
+    options, heard = {"target_bits": 3.5, **DATA}, Recorder()
+    with pytest.raises(KeyboardInterrupt):
+        run(llama, tmp_path / "out", listeners=[CtrlC()], **options)
+    resumed = run(llama, tmp_path / "out", listeners=[heard], **options)
+    assert not any("Measuring" in notice for notice in heard.notices)
+    assert files(resumed.output) == files(run(llama, **options).output)

@@ -182,3 +182,40 @@ def test_checking_a_plugin(install):
     install("observer", "idle", "Plugin = Base\nMANIFEST = ObserverManifest(**ABOUT)")
     done = cli("plugins", "check", "idle")
     assert done.exit_code == 1 and "does not implement bitlathe_observe" in done.stdout
+
+
+@pytest.mark.parametrize("module", ["typer", "torch._C", "transformers"])
+def test_ctrl_c_during_the_imports_shows_no_traceback(module, llama, tmp_path):
+    script = f"""
+import os, runpy, signal, sys
+class CtrlC:
+    def find_spec(self, name, *_):
+        if name == {module!r}:
+            os.kill(os.getpid(), signal.SIGINT)
+sys.meta_path.insert(0, CtrlC())
+runpy.run_module("bitlathe", run_name="__main__")
+"""
+    command = [sys.executable, "-c", script, "quantize", llama, "-o", tmp_path / "out"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (130, "Interrupted.\n")
+
+
+def test_the_plan_names_the_data_and_checks_it(llama, tmp_path):
+    path = tmp_path / "rows.jsonl"
+    missing = cli("plan", llama, "--dataset", path)
+    assert missing.exit_code == 1 and "does not exist" in missing.stderr
+    path.write_text('{"text": "a"}')
+    assert f"tokens of {path}" in cli("plan", llama, "--dataset", path).stdout
+
+
+@pytest.mark.parametrize(
+    ("flag", "name", "advice"),
+    [
+        ("--format", "awq", " Did you mean 'auto_awq'?"),
+        ("--format", "compressed-tensor", " Did you mean 'compressed_tensors'?"),
+        ("--format", "bnb", ""),
+        ("--algo", "nosuch", ""),
+    ],
+)
+def test_advice_on_an_unknown_plugin(flag, name, advice, llama):
+    assert cli("plan", llama, flag, name).stderr.endswith(f").{advice}\n")

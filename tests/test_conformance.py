@@ -49,6 +49,11 @@ class Plugin(Base):
 
 MANIFEST = ListenerManifest(**ABOUT)
 """
+# This makes the KL about 1.7 times plain rounding's.
+NOISE = (
+    "for n, r in results.items(): results[n] = QuantizedWeight.nearest(block.layers[n].weight + "
+    "0.85 * (block.layers[n].weight - r.dequantize()).flip(0), r.grid, r.scheme)"
+)
 CODE = {
     "algorithm": ALGORITHM,
     "observer": OBSERVER,
@@ -72,6 +77,7 @@ def test_first_party_plugins(plugin):
         ("algorithm", "", "its manifest", "imports torch"),
         ("algorithm", "", "its options", "no description"),
         ("algorithm", "result.codes.random_(4)", "it does about as well", "its KL is"),
+        ("algorithm", NOISE, "it does about as well", "its KL is"),
         ("algorithm", "layer.weight.mul_(2)", "it does about as well", "original weight"),
         ("algorithm", "result.codes[0].random_(16)", "it resumes", "bytes differ"),
         ("observer", "GridLimits().cover(low, high, scheme)", "its grids", "not rounded"),
@@ -97,3 +103,20 @@ def test_wrong_plugins_fail(kind, fault, title, words, install):
     (check,) = (check for name, check in checks("own").items() if name.startswith(title))
     with pytest.raises((AssertionError, PluginError), match=words):
         check()
+
+
+def test_a_packer_that_decodes_through_another_table_fails(install):
+    other = """
+    @hookimpl
+    def bitlathe_unpack(self, tensors, shape, scheme, config):
+        class Warped(QuantizedWeight):
+            def dequantize(self):
+                return super().dequantize() * (1 + self.codes % 2 / 4)
+
+        return Warped(**vars(tensors_of_awq.unpack(tensors, shape, scheme)))
+
+able ="""
+    code = PACKER.replace("\nable =", other).replace(", FAULT", "")
+    install("packer", "own", "from bitlathe_auto_awq import tensors as tensors_of_awq\n" + code)
+    with pytest.raises(PluginError, match="does not unpack to what was packed"):
+        checks("own")["every declared scheme unpacks exactly"]()

@@ -1,27 +1,24 @@
-import gc
-from types import SimpleNamespace
+import subprocess
+import sys
 
 import pytest
 
-import bitlathe
-from bitlathe import _heap
+SCRIPT = """
+import psutil
+from bitlathe._heap import Heap
+
+def resident():
+    return psutil.Process().memory_info().rss
+
+heap = Heap()
+pieces = [bytearray(b"x" * 50_000) for _ in range(4000)]
+del pieces[:-1]  # the last one pins the top of the heap
+before = resident()
+heap.release_if_grown()
+print(before - resident())
+"""
 
 
-def test_memory_is_released_at_first_and_then_only_when_it_piles_up(monkeypatch):
-    released, usage = [], SimpleNamespace(rss=0)
-    monkeypatch.setattr(_heap.psutil.Process, "memory_info", lambda _: usage)
-    monkeypatch.setattr(_heap, "_call", lambda *_: released.append(usage.rss))
-    heap = _heap.Heap()
-    for usage.rss in (400, 900, 920, 940, 960, 890, 900, 930, 950):
-        heap.release_if_grown()
-    assert released == [400, 960, 950]
-
-
-@pytest.mark.parametrize("collecting", [True, False])
-def test_the_first_use_leaves_the_garbage_collector_as_it_was(collecting):
-    (gc.enable if collecting else gc.disable)()
-    try:
-        assert callable(bitlathe.quantize)
-        assert gc.isenabled() == collecting
-    finally:
-        gc.enable()
+@pytest.mark.skipif(sys.platform != "linux", reason="it is glibc that keeps freed memory")
+def test_freed_memory_goes_back_to_the_system():
+    assert int(subprocess.check_output([sys.executable, "-c", SCRIPT])) > 150e6

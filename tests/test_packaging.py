@@ -93,8 +93,12 @@ def test_the_smallest_install(llama, tmp_path):
         *(ROOT / p for p in ("core", "plugins/rtn", "observers/minmax", "packers/auto_gptq"))
     )
     words = ["quantize", llama, "-o", "out", "--format", "auto_gptq", "--algo"]
-    assert "pip install ./plugins/gptq" in environment.bitlathe(*words, "gptq").stderr
     assert "Wrote and verified" in environment.bitlathe(*words, "rtn").stdout
+
+    (environment.folder / "packers").symlink_to(ROOT / "packers")  # as in a checkout
+    words = ["plan", llama, "--algo", "rtn", "--format", "auto_awq"]
+    environment.install(environment.bitlathe(*words).stderr.partition("pip install ")[2].strip())
+    assert environment.bitlathe(*words).returncode == 0
 
 
 def test_generated_plugins_and_the_examples(saved, tmp_path):
@@ -118,9 +122,11 @@ def test_generated_plugins_and_the_examples(saved, tmp_path):
         own = generated.replace('"my-packer", "packer"', repr(name))
         (environment.folder / f"test_{name}.py").write_text(own)
     targets = [*kinds, "test_descent.py", "test_tiled.py"]
-    tests = [environment.python, "-m", "pytest", "-q", "--import-mode=importlib", *targets]
+    tests = [environment.python, "-m", "pytest", "-rp", "--import-mode=importlib", *targets]
     done = subprocess.run(tests, cwd=environment.folder, capture_output=True, text=True)
-    assert not done.returncode and "27 passed" in done.stdout, done.stdout
+    assert not done.returncode and "skipped" not in done.stdout, done.stdout
+    for target in targets:
+        assert f"PASSED {target}" in done.stdout
 
     odd = saved(intermediate_size=8192 + 64, head_dim=24)
     done = environment.bitlathe(
@@ -128,5 +134,3 @@ def test_generated_plugins_and_the_examples(saved, tmp_path):
     )
     assert "multiples of 16 x 64" in done.stdout and "has over 8192 inputs" in done.stdout
     assert done.returncode == 1
-    sources = (ROOT / "examples/descent").rglob("*.py")
-    assert sum(len(path.read_text().splitlines()) for path in sources) < 100

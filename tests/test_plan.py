@@ -1,18 +1,23 @@
 """The plan finds what would go wrong before any work is done."""
 
+import itertools
 import json
 import math
 import re
+import time
+from types import SimpleNamespace
 
 import pytest
 import tiny
 import torch
+import transformers
 from outputs import tensors
 from safetensors.torch import save_file
 
 import bitlathe
 from bitlathe._checkpoint.shards import Shards
-from bitlathe.contracts import Scheme, TensorSpec
+from bitlathe._recipe.patterns import LayerIndex
+from bitlathe.contracts import LayerSpec, Rule, Scheme, TensorSpec
 from bitlathe.errors import PluginError, RecipeError
 
 
@@ -199,3 +204,31 @@ def test_a_plan_reads_no_weight(own_llama):
     poisoned = {name: torch.full_like(t, torch.nan) for name, t in tensors(own_llama).items()}
     save_file(poisoned, own_llama / "model.safetensors")
     assert len(bitlathe.plan(own_llama).quantized) == 14
+
+
+def test_many_patterns_on_many_experts_need_no_long_matching(monkeypatch):
+    """The wall clock, which a busy machine makes race, has no say."""
+    sizes = {"num_hidden_layers": 60, "num_experts": 256}
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(tiny.config("qwen3_moe", **sizes))
+    layout = SimpleNamespace(unloaded=[], block_lists=["model.layers"], block_list_aliases=[])
+    names = [name for name, module in model.named_modules() if name.endswith("_proj")]
+    parts = itertools.product(range(60), range(256), ("gate", "up", "down"))
+    names += [f"model.layers.{block}.mlp.experts.{n}.{part}_proj" for block, n, part in parts]
+    about = {"shape": (64, 64), "weight": None, "block": "any"}
+    layout.layers = {name: LayerSpec(name=name, disk_name=name, **about) for name in names}
+    monkeypatch.setattr(time, "monotonic", itertools.count(step=100).__next__)
+    index = LayerIndex(layout)
+    for block in range(60):
+        for part, count in (("self_attn", 4), ("mlp", 3 * 256)):
+            rule = Rule(pattern=rf".*model\.layers\.{block}\.{part}.*", match="name_or_regex")
+            assert len(index.find(rule)) == count
+
+
+@pytest.mark.parametrize(
+    "pattern", ["", "^model", r"proj$", r"\d\..*up", "^$", "j.m", r"j\sm", "(?<!q)_p"]
+)
+def test_a_regex_finds_what_it_finds_name_by_name(pattern, llama):
+    layout = bitlathe.plan(llama).layout
+    found = LayerIndex(layout).find(Rule(pattern=f"re:{pattern}"))
+    assert [spec.name for spec in found] == [n for n in layout.layers if re.search(pattern, n)]

@@ -1,11 +1,16 @@
 """A stranger's plugins, found through real entry points."""
 
+import json
+import re
+
 import pytest
 from outputs import files
+from readers import ROOT
 from strangers import ALGORITHM
+from test_cli import cli
 
 import bitlathe
-from bitlathe._plugins.discovery import Catalog
+from bitlathe._plugins.discovery import RESERVED_OPTIONS, Catalog
 from bitlathe.errors import PluginError
 
 
@@ -102,3 +107,60 @@ def test_a_used_name_harms_only_the_newcomers(install, saved):
     assert any("adapter 'moe' from stranger" in note for note in plan.notes)
     with pytest.raises(PluginError, match="uses this name too"):
         bitlathe.plan(saved("mixtral"), observer="own")
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("None", "no Grid"),
+        ("Grid(grid.scales.T, grid.zeros.T)", "wrong shape"),
+        ("Grid(grid.scales * 1.0001, grid.zeros)", "not rounded"),
+        ("Grid(grid.scales * 0, grid.zeros)", "scale of zero"),
+        ("Grid(grid.scales, grid.zeros * 0.5 + 0.25)", "not whole numbers"),
+    ],
+)
+@pytest.mark.parametrize("algo", ["rtn", "gptq"])
+def test_a_wrong_observer_is_named(algo, fault, cause, install, llama, run):
+    code = f"""
+class Plugin(Base):
+    @hookimpl
+    def bitlathe_observe(self, weight, scheme, limits):
+        grid = limits.cover(*scheme.grouped(weight).aminmax(dim=-1), scheme)
+        return {fault}
+
+MANIFEST = ObserverManifest(**ABOUT)
+"""
+    install("observer", "own", code)
+    with pytest.raises(PluginError, match=f"observer 'own' failed.*{cause}"):
+        run(llama, algo=algo, observer="own", asym=True)
+
+
+def test_a_recipes_options_stay_with_their_algorithm(llama):
+    recipe = {"quant_method": "gptq", "bits": 4, "group_size": 32, "damp_percent": 0.01}
+    assert bitlathe.plan(llama, recipe=recipe).recipe.options["damp"] == 0.01
+    plan = bitlathe.plan(llama, recipe=recipe, algo="lathe")
+    assert plan.recipe.options["damp"] == bitlathe.plan(llama).recipe.options["damp"] != 0.01
+    assert re.search("for other plugins: .*damp", " ".join(plan.notes))
+
+
+def test_a_newcomers_options_change_no_command(install, llama):
+    fields = "iters: bool = False; actorder: int = 0; clip_steps: int = 0; shrink: float = 1.0"
+    install("algorithm", "a", ALGORITHM.replace("FAULT", "").replace("shrink: float = 1.0", fields))
+    cases = {
+        "iters 5": "autoround",
+        "actorder none": "gptq",
+        "clip-steps 5": "lathe",
+        "shrink 2": "a",
+    }
+    for words, algorithm in cases.items():
+        plan = json.loads(cli("plan", llama, *f"--{words}".split(), "--json").stdout)
+        assert plan["recipe"]["algorithm"] == algorithm
+
+
+def test_only_the_first_releases_names_are_reserved():
+    listing = (ROOT / "tests/released/0.1.0/surface.txt").read_text()
+    flags = re.findall(
+        r"--([\w-]+)", " ".join(re.findall("^bitlathe (?:quan|conv).*", listing, re.M))
+    )
+    arguments = {"model", "checkpoint", "quiet", "listeners", "as_json", "help"}
+    assert RESERVED_OPTIONS - arguments <= {flag.replace("-", "_") for flag in flags}

@@ -37,9 +37,7 @@ SAVED_AS = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16 without bom": lambda text: text.encode("utf-16-le"),
-    "windows-1252": lambda text: f"R\N{LATIN SMALL LETTER E WITH ACUTE}glages\n{text}".encode(
-        "cp1252"
-    ),
+    "windows-1252": lambda text: f"Réglages\n{text}".encode("cp1252"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "blank rows": lambda text: ("\n" + text.replace("\n", "\n\n")).encode(),
     "title": lambda text: f"My settings\n{text}".encode(),

@@ -139,8 +139,8 @@ def test_an_upgrade_costs_no_finished_block(llama, run, tmp_path):
 
 def test_state_of_another_version_is_refused(llama, run, tmp_path):
     interrupt(run, llama, tmp_path / "out")
-    edit_json(tmp_path / "out/.bitlathe-work/state.json", lambda state: state.update(version=2))
-    with pytest.raises(OutputError, match="version 2"):
+    edit_json(tmp_path / "out/.bitlathe-work/state.json", lambda state: state.update(version=99))
+    with pytest.raises(OutputError, match="version 99"):
         run(llama, tmp_path / "out")
 
 
@@ -226,3 +226,35 @@ def test_kill_9_at_random_moments(kills, saved, run, tmp_path):
             landed += 1
             bitlathe.quantize(model, output, quiet=True, **options)
         assert {k: v for k, v in files(output).items() if not k.startswith(".")} == expected
+
+
+@pytest.mark.parametrize("damaged", ["mlp.up_proj.qweight", "input_layernorm.weight", "header"])
+def test_damaged_working_files_are_noticed_and_done_again(damaged, saved, run, tmp_path):
+    model, output, heard = saved(num_hidden_layers=3), tmp_path / "out", Recorder()
+    interrupt(run, model, output, 2, algo="gptq")
+    zero_out(output, "header" if damaged == "header" else f"model.layers.0.{damaged}")
+    run(model, output, algo="gptq", listeners=[heard])
+    assert heard.resumed == [damaged == "header", True, False]
+    assert files(output) == files(run(model, algo="gptq").output)
+
+
+def test_damage_during_a_run_is_noticed(llama, run, tmp_path):
+    class BadDisk:
+        @hookimpl
+        def bitlathe_block_finished(self):
+            zero_out(tmp_path / "out", "model.layers.0.mlp.up_proj.qweight")
+
+    with pytest.raises(OutputError, match="changed on disk: run the same command"):
+        run(llama, tmp_path / "out", listeners=[BadDisk()])
+    assert files(run(llama, tmp_path / "out").output) == files(run(llama).output)
+
+
+def zero_out(output, name):
+    with (output / ".bitlathe-work/checkpoint/model.safetensors").open("rb+") as file:
+        size = int.from_bytes(file.read(8), "little")
+        spans = {
+            key: entry.get("data_offsets") for key, entry in json.loads(file.read(size)).items()
+        }
+        first, last = spans.get(name, (-size, 0))
+        file.seek(8 + size + first)
+        file.write(bytes(last - first))

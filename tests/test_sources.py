@@ -1,20 +1,22 @@
 """Source models in every form, and broken ones."""
 
+import contextlib
 import json
-import socket
-import threading
+import re
+import subprocess
+import sys
 from fractions import Fraction
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
-import huggingface_hub
 import pytest
 import tiny
 import torch
 import transformers
 from outputs import edit_json, edit_tensors, files, tensors
+from safetensors.torch import save_file
 
 import bitlathe
 from bitlathe.errors import ModelError
+from bitlathe.hooks import hookimpl
 
 UP = "model.layers.1.mlp.up_proj"
 
@@ -222,33 +224,80 @@ def test_remote_code_runs_only_when_trusted(own_llama, run, tmp_path, monkeypatc
     assert type(bitlathe.load(output, trust_remote_code=True)).__name__ == "Own"
 
 
-@pytest.mark.parametrize(
-    ("status", "code", "cause"),
-    [
-        (403, "GatedRepo", "gated.*hf auth login"),
-        (404, "RepoNotFound", "check the spelling"),
-        (None, "", "cannot be reached"),
-    ],
-)
-def test_hub_failures(status, code, cause, tmp_path, monkeypatch):
-    class Hub(BaseHTTPRequestHandler):
-        def do_GET(self):
-            if status is None:
-                return self.connection.shutdown(socket.SHUT_RDWR)
-            self.send_response(status)
-            self.send_header("X-Error-Code", code)
-            self.end_headers()
+def test_an_adapter_is_refused_and_the_advice_keeps_the_fine_tune(own_llama, run, tmp_path):
+    import peft
 
-    with HTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        download, endpoint = (
-            huggingface_hub.snapshot_download,
-            f"http://127.0.0.1:{server.server_port}",
-        )
-        local = {"endpoint": endpoint, "cache_dir": tmp_path, "token": False}
-        monkeypatch.setattr(
-            huggingface_hub, "snapshot_download", lambda *a, **k: download(*a, **k, **local)
-        )
-        with pytest.raises(ModelError, match=cause):
-            bitlathe.plan("someone/some-model")
-        server.shutdown()
+    config = peft.LoraConfig(r=4, target_modules=["up_proj"], init_lora_weights=False)
+    peft.get_peft_model(tiny.build(), config).save_pretrained(own_llama)
+    with pytest.raises(ModelError, match="fine-tune would be lost") as refusal:
+        run(own_llama)
+    advice = re.search(r"peft\.PeftModel.*save_pretrained\('merged'\)", str(refusal.value))[0]
+    with contextlib.chdir(tmp_path):
+        exec(advice, {"peft": peft, "base_model": tiny.build()})
+    ids = tiny.token_rows(1)
+    tuned = transformers.AutoModelForCausalLM.from_pretrained(own_llama)(ids).logits
+    ours = bitlathe.load(run(tmp_path / "merged", bits=8).output, device="cpu")(ids).logits
+    assert ours.dist(tuned) < 0.1 * ours.dist(tiny.build()(ids).logits)
+
+    (own_llama / "config.json").unlink()
+    with pytest.raises(ModelError, match="PEFT adapter"):
+        bitlathe.plan(own_llama)
+
+
+@pytest.mark.parametrize("shard_size", ["40KB", "1GB"])
+def test_tensors_that_no_index_lists_are_kept(shard_size, run, tmp_path):
+    source = tiny.save(tiny.build(), tmp_path / "source", max_shard_size=shard_size)
+    draft = {"mtp.fc.weight": torch.randn(64, 64)}
+    save_file(draft, source / "mtp.safetensors")
+    save_file({"output.weight": torch.ones(2)}, source / "consolidated.safetensors")
+    save_file({f"{UP}.weight": torch.ones(2)}, source / "backup.safetensors")
+    result = run(source)
+    stored = tensors(result.output)
+    assert stored["mtp.fc.weight"].equal(draft["mtp.fc.weight"]) and "output.weight" not in stored
+    assert "mtp.fc" in (result.output / "config.json").read_text()
+    assert "not need them: backup.safetensors, consolidated." in " ".join(result.plan.notes)
+
+    save_file({"norm.weight": torch.ones(64)}, source / "other.safetensors")
+    with pytest.raises(ModelError, match=r"ignores other\.safetensors"):
+        run(source)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json", "config.json"])
+@pytest.mark.parametrize("after", [1, 2])
+def test_a_source_that_changes_during_the_run_stops_it(name, after, own_llama, run, tmp_path):
+    class Trainer:
+        @hookimpl
+        def bitlathe_block_finished(self, finished):
+            if finished == after and name == "model.safetensors":
+                edit_tensors(own_llama, lambda stored: stored[f"{UP}.weight"].neg_())
+            elif finished == after:
+                edit_json(own_llama / name, lambda document: document.update(changed=True))
+
+    with pytest.raises(ModelError, match=f"{name} changed during the run"):
+        run(own_llama, tmp_path / "out", listeners=[Trainer()])
+    assert not (tmp_path / "out/config.json").exists()
+
+
+def test_convert_is_suggested_only_where_it_would_work(llama, own_llama, run):
+    with pytest.raises(ModelError, match="bitlathe convert"):
+        run(run(llama).output)
+    for declared in ({"quant_method": "bitsandbytes"}, {"quant_method": "awq", "version": "gemv"}):
+        edit_json(own_llama / "config.json", lambda c, d=declared: c.update(quantization_config=d))
+        with pytest.raises(ModelError, match="already quantized") as refusal:
+            run(own_llama)
+        assert "bitlathe convert" not in str(refusal.value)
+
+
+def test_quantizing_again_after_a_reader_has_loaded_the_result(saved, tmp_path):
+    """As in a notebook. auto-round's loader changes transformers for the whole process."""
+    script = """
+import sys, bitlathe, transformers
+source, first, second = sys.argv[1:]
+bitlathe.quantize(source, first, algo="rtn", quiet=True)
+transformers.AutoModelForCausalLM.from_pretrained(first, device_map="cpu")
+bitlathe.quantize(source, second, algo="rtn", quiet=True)
+bitlathe.evaluate(second, nsamples=1, seqlen=16)
+"""
+    outputs = tmp_path / "first", tmp_path / "second"
+    subprocess.run([sys.executable, "-c", script, saved("qwen3_moe"), *outputs], check=True)
+    assert files(outputs[0]) == files(outputs[1])

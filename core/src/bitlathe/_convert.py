@@ -14,6 +14,7 @@ from bitlathe._checkpoint.verify import inspect
 from bitlathe._checkpoint.workspace import BlockRecord
 from bitlathe._clock import Clock
 from bitlathe._failures import explained_failures
+from bitlathe._plan.contents import file_notes
 from bitlathe._plan.target import grid_limits, make_targets, require_no_problems
 from bitlathe._plugins.discovery import Catalog, Plugin
 from bitlathe._plugins.selection import Plugins, bystanders
@@ -50,6 +51,7 @@ def convert(
     plugins = Plugins([packers[0], *helpers], options, listeners)
 
     checkpoint = Checkpoint(name, settings.trust_remote_code, settings.disable, runnable=False)
+    checkpoint.files.refuse_adapter()
     if problems := inspect(checkpoint).problems:
         raise ModelError(f"{name} is faulty. {' '.join(problems)}")
     if checkpoint.strays:
@@ -59,6 +61,7 @@ def convert(
         )
     plan, provenance = _plan(checkpoint, packers, options)
     plan.exact = not settings.lossy
+    plan.notes += file_notes(checkpoint.files, catalog)
     targets = make_targets(plan, checkpoint.model, packers, plugins, catalog)
     require_no_problems(targets[0].plan, settings.force)
     limits = grid_limits([p.capabilities(options) for p in packers], checkpoint.model.dtype)

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -45,24 +46,27 @@ def open_source(
 
 
 def _recorded_source(checkpoint: Checkpoint, records: Sequence[Record]) -> ModelFiles:
-    known = {r.provenance.revision: r.provenance.source for r in records if r.provenance.source}
+    known = {r.provenance.revision: r.provenance for r in records if r.provenance.source}
     if len(known) > 1:
         raise ModelError("The checkpoints were made from different models: pass --source.")
-    revision, name = next(iter(known.items()), (None, None))
-    if not (name and revision):
+    origin = next(iter(known.values()), None)
+    if not (origin and origin.source and origin.revision):
         raise ModelError(
             f"{checkpoint.files.name} does not record its source model: pass --source."
         )
-    is_folder = revision.startswith("sha256:")
-    if is_folder and not Path(name).is_dir():
-        raise ModelError(f"The source model is no longer at {name}: pass --source.")
-    files = ModelFiles(name, None if is_folder else revision)
-    files.open_weights()
-    if files.revision() != revision:
-        raise ModelError(
-            f"{name} has changed since it was quantized: pass --source to accept that."
-        )
-    return files
+    if not origin.is_folder:
+        return ModelFiles(origin.source, origin.revision)
+    if not (folders := origin.source_folders()):
+        raise ModelError(f"The source model {origin.source} is no longer here: pass --source.")
+    for folder in folders:
+        with suppress(ModelError):
+            files = ModelFiles(folder)
+            files.open_weights()
+            if files.revision() == origin.revision:
+                return ModelFiles(folder)
+    raise ModelError(
+        f"{folders[0]} has changed since it was quantized: pass --source to accept that."
+    )
 
 
 def unseen_sequences(
@@ -90,7 +94,10 @@ def unseen_sequences(
 def compare(
     source: Model, models: Sequence[Model], batches: list[Batch], device: torch.device
 ) -> list[Quality]:
-    with tempfile.TemporaryDirectory() as name, explained_failures(folder := Path(name)):
+    with (
+        tempfile.TemporaryDirectory() as name,
+        explained_failures(folder := Path(name), "lower --seqlen"),
+    ):
         # The source's logits wait on disk, so that only one model's head is ever in memory.
         needed = 4 * count_tokens(batches) * source.text_config.vocab_size
         if needed > shutil.disk_usage(folder).free:

@@ -9,19 +9,18 @@ from bitlathe._plugins.selection import is_out_of_memory
 from bitlathe.errors import BitlatheError, ModelError, OutOfMemoryError, OutputError, PluginError
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_LARGER_MACHINE = "one block must fit in float32, so free some or use a larger device"
 
 
 @contextmanager
-def explained_failures(folder: Path) -> Iterator[None]:
+def explained_failures(folder: Path, saving: str = _LARGER_MACHINE) -> Iterator[None]:
+    """`saving` says how this job could do with less memory."""
     try:
         yield
     except Exception as error:
         cause = error.__cause__ if isinstance(error, PluginError) else error
         if cause and is_out_of_memory(cause):
-            raise OutOfMemoryError(
-                "Out of memory: lower --max-memory, --batch-size or --seqlen, or on a GPU pass "
-                "--offload-activations."
-            ) from error
+            raise OutOfMemoryError(f"Out of memory: {saving}.") from error
         if (
             isinstance(cause, OSError)
             and cause.errno

@@ -1,6 +1,7 @@
 """Reading users' text files, and wording lists and flags for them."""
 
 import io
+import os
 from collections.abc import Collection
 from itertools import islice
 from pathlib import Path
@@ -26,3 +27,8 @@ def some(names: Collection[str], most: int = 3) -> str:
 
 def flag(option: str) -> str:
     return "--" + option.replace("_", "-")
+
+
+def is_utf8(path: Path) -> bool:
+    """The libraries that read weights and tokenizers take no other path."""
+    return os.fsencode(path).decode(errors="replace") == str(path)

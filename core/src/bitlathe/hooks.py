@@ -20,6 +20,7 @@ from bitlathe.contracts import (
     LayerSpec,
     Layout,
     Plan,
+    Quality,
     QuantizedWeight,
     Reading,
     Result,
@@ -192,10 +193,11 @@ def bitlathe_block_finished(name: str, finished: int, total: int, resumed: bool)
 @_hookspec
 def bitlathe_checkpoint_staged(
     result: Result, folder: Path, trust_remote_code: bool, disabled: list[str]
-) -> None:
+) -> Quality | None:
     """A verified checkpoint waits in `folder` to be moved to `result.output`. Add files now.
 
-    The last two arguments are the user's, for a listener that opens the checkpoint.
+    The last two arguments are the user's, for a listener that opens the checkpoint. One that
+    scores it returns the score, which the run then reports.
     """
 
 

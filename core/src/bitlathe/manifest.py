@@ -149,6 +149,8 @@ class ListenerManifest(Manifest):
 
     files: tuple[str, ...] = ()
     """The files that it adds to each checkpoint. They take the place of the source's."""
+    timed_files: tuple[str, ...] = ()
+    """Those of them that hold times, and so differ between two runs that are otherwise equal."""
 
 
 @dataclass(frozen=True, kw_only=True)

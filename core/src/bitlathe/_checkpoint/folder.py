@@ -8,12 +8,15 @@ from typing import Any
 
 from rich import filesize
 
+from bitlathe._text import is_utf8
 from bitlathe.errors import OutputError
 
 
 def check_destination(output: Path, source: Path) -> None:
     if output.resolve().is_relative_to(source.resolve()):
         raise OutputError(f"{output} is in the source model's folder: choose another one.")
+    if not is_utf8(output.resolve()):
+        raise OutputError(f"The path {str(output)!a} is not UTF-8: rename the folder.")
     if output.exists() and not output.is_dir():
         raise OutputError(f"{output} is a file: choose a folder.")
 

@@ -12,18 +12,21 @@ from torch import Tensor
 
 from bitlathe._checkpoint.folder import check_destination, require_disk_space, write_json
 from bitlathe._checkpoint.packing import pack_layer, unpack_layer
+from bitlathe._checkpoint.replacing import with_digests
 from bitlathe._checkpoint.shards import Shards
 from bitlathe._checkpoint.verify import verify_checkpoint
 from bitlathe._checkpoint.workspace import BlockRecord, Workspace
 from bitlathe._clock import Clock
 from bitlathe._model.model import Model
+from bitlathe._plan.contents import superseded_files
 from bitlathe._plan.target import Target
 from bitlathe._plugins.discovery import Catalog
 from bitlathe._plugins.selection import Plugins
+from bitlathe._recipe.places import remember
 from bitlathe._recipe.record import RECORD_FILE, Provenance, Record, Report
 from bitlathe._tensors import in_pieces, require_finite
 from bitlathe._text import some
-from bitlathe.contracts import QuantizedWeight, Recipe, Result, Rule
+from bitlathe.contracts import Quality, QuantizedWeight, Recipe, Result, Rule
 from bitlathe.errors import OutputError, PluginError
 
 
@@ -38,21 +41,24 @@ class Output(ExitStack):
         targets: Sequence[Target],
         plugins: Plugins,
         catalog: Catalog,
+        inputs: Sequence[Path] = (),
     ) -> None:
         super().__init__()
         self.targets, self._folder, self._model, self._plugins = targets, folder, model, plugins
         configs = {name for p in catalog.working("packer") for name in p.manifest.config_files}
-        self._workspace = Workspace(folder, overwrite, configs)
+        self._workspace = Workspace(folder, overwrite, configs, inputs)
         self.spill = self._workspace.spill
         self._shards: list[Shards] = []
         self._unused = set(model.conversion.unused)
         listeners = [p for p in plugins.selected if p.kind == "listener"]
         self._added = [name for listener in listeners for name in listener.manifest.files]
-        # The source's own copies of these would describe another checkpoint than ours.
-        stale = {RECORD_FILE, *configs, *self._added}
-        if (model.files.folder / RECORD_FILE).exists():
-            stale |= {name for p in catalog.working("listener") for name in p.manifest.files}
-        self._side_files = [name for name in model.files.side_files() if name not in stale]
+        self._timed = [name for listener in listeners for name in listener.manifest.timed_files]
+        self._superseded = {*superseded_files(model.files, catalog), *self._added}
+        self._qualities: dict[str, Quality] = {}
+
+    @property
+    def _side_files(self) -> list[str]:
+        return [name for name in self._model.files.side_files() if name not in self._superseded]
 
     def claim(self) -> None:
         for target in self.targets:
@@ -67,9 +73,13 @@ class Output(ExitStack):
             self._workspace.check_names(target.subfolder, self._file_names(target))
 
     def announce(self) -> None:
-        self._model.files.download(weights=False)
+        files = self._model.files
+        told = len(files.notes)
+        files.download(weights=False)
         for target in self.targets:
             target.plugins.call("run_started", plan=target.plan)
+        for note in files.notes[told:]:
+            self._plugins.notice(note)
 
     def require_space(self, spilled: int = 0) -> None:
         # A container is written from safetensors files, so for a while there are both.
@@ -97,6 +107,9 @@ class Output(ExitStack):
             parent = workspace.scratch if target.packer.manifest.container else workspace.staged
             self._shards.append(Shards(parent / target.subfolder, target.tensors))
         workspace.prepare(self._shards, allocation)
+        for name in [] if workspace.is_whole else self._damaged_blocks():
+            del workspace.finished[name]
+            self._plugins.notice(f"The working files of {name} are damaged, so it is done again.")
         return list(workspace.finished), workspace.is_whole
 
     def write(
@@ -128,9 +141,25 @@ class Output(ExitStack):
         return weights, {name: shards.read(self._model.layout.sources[name][0]) for name in vectors}
 
     def finish_block(self, name: str, record: BlockRecord) -> None:
+        self._model.files.require_unchanged()
         for shards in self._shards:
             shards.sync()
-        self._workspace.finish_block(name, record)
+        units = [unit for unit in self.targets[0].units if unit]
+        number = units.index(name) if name in units else 0
+        checked = record.model_copy(update={"checksum": self._checksum(name)})
+        self._workspace.finish_block(number, name, checked)
+
+    def _checksum(self, name: str) -> int:
+        """A conversion has a single record, which covers every tensor."""
+        checksum = 0
+        for target, shards in zip(self.targets, self._shards, strict=True):
+            tensors = target.units[name].tensors if name in target.units else target.tensors
+            checksum = shards.checksum(tensors, checksum)
+        return checksum
+
+    def _damaged_blocks(self) -> list[str]:
+        checksums = {name: record.checksum for name, record in self._workspace.finished.items()}
+        return [n for n, own in checksums.items() if own is not None and own != self._checksum(n)]
 
     def complete(
         self, provenance: Provenance, clock: Clock, trust_remote_code: bool, disabled: Sequence[str]
@@ -139,6 +168,12 @@ class Output(ExitStack):
         workspace = self._workspace
         clock.lap(None)
         if not workspace.is_whole:
+            if damaged := self._damaged_blocks():
+                raise OutputError(
+                    f"The working files of {some(damaged)} have changed on disk: run the same "
+                    "command, which does them again."
+                )
+            self._remember_places(provenance)
             for target, shards in zip(self.targets, self._shards, strict=True):
                 folder = workspace.staged / target.subfolder
                 self._fill(target, shards, folder, provenance)
@@ -146,17 +181,25 @@ class Output(ExitStack):
                     raise PluginError(
                         f"The {target.packer} wrote a faulty checkpoint: {' '.join(problems)}"
                     )
+            self._model.files.require_unchanged()
             clock.lap("verify")
             for target in self.targets:
-                self._plugins.call(
+                folder = workspace.staged / target.subfolder
+                replies = self._plugins.call(
                     "checkpoint_staged",
                     result=self._result(target, provenance, self._summary(clock.seconds)),
-                    folder=workspace.staged / target.subfolder,
+                    folder=folder,
                     trust_remote_code=trust_remote_code,
                     disabled=list(disabled),
                 )
+                for reply in replies:
+                    if isinstance(reply, Quality):
+                        self._qualities[target.packer.name] = reply
+                record = with_digests(self._record(target, provenance), folder, self._timed)
+                write_json(folder / RECORD_FILE, record.model_dump(mode="json"))
         summary = self._summary(clock.seconds)
-        workspace.publish([target.subfolder for target in self.targets])
+        for notice in workspace.publish([target.subfolder for target in self.targets]):
+            self._plugins.notice(notice)
         return summary
 
     def conclude(self, provenance: Provenance, summary: BlockRecord) -> Result:
@@ -166,6 +209,15 @@ class Output(ExitStack):
         result = replace(first, others=tuple(others))
         self._plugins.call("run_finished", result=result)
         return result
+
+    def _remember_places(self, provenance: Provenance) -> None:
+        try:
+            remember(provenance.source, provenance.revision)
+            remember(self.targets[0].plan.recipe.dataset, provenance.data_digest)
+        except OSError as error:
+            self._plugins.notice(
+                f"The cache cannot be written ({error.strerror}), so `eval` will need --source."
+            )
 
     def _file_names(self, target: Target) -> list[str]:
         manifest = target.packer.manifest
@@ -189,24 +241,29 @@ class Output(ExitStack):
         for name in self._side_files:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(files.folder / name, folder / name)
-        summary = self._summary({})
+        documents: dict[str, Any] = dict.fromkeys(manifest.config_files, target.config)
+        documents[RECORD_FILE] = self._record(target, provenance).model_dump(mode="json")
+        config = _without_paths(files.config)
+        documents["config.json"] = {**config, "quantization_config": target.config}
+        for name, document in documents.items():
+            write_json(folder / name, document)
+
+    def _record(self, target: Target, provenance: Provenance) -> Record:
+        plan, summary = target.plan, self._summary({})
         report = Report(
             quantized_share=plan.quantized_share,
             bits_per_weight=plan.bits_per_weight,
             tokens_per_expert=summary.tokens_per_expert,
             notes=summary.notes,
         )
-        record = Record(
-            recipe=plan.recipe, provenance=provenance, report=report, files=self._file_names(target)
-        )
-        documents: dict[str, Any] = dict.fromkeys(manifest.config_files, target.config)
-        documents[RECORD_FILE] = record.model_dump(mode="json")
-        documents["config.json"] = {**files.config, "quantization_config": target.config}
-        for name, document in documents.items():
-            write_json(folder / name, document)
+        names = self._file_names(target)
+        record = Record(recipe=plan.recipe, provenance=provenance, report=report, files=names)
+        return record.without_paths()
 
     def _summary(self, seconds: Mapping[str, float]) -> BlockRecord:
-        records = self._workspace.finished.values()
+        finished = self._workspace.finished
+        order = {unit: number for number, unit in enumerate(self.targets[0].units)}
+        records = [finished[name] for name in sorted(finished, key=lambda n: order.get(n, 0))]
         notes: dict[str, list[str]] = defaultdict(list)
         times: Counter[str] = Counter(seconds)
         for record in records:
@@ -225,7 +282,23 @@ class Output(ExitStack):
             output=self._folder / target.subfolder,
             plan=target.plan,
             format=target.packer.name,
-            source=provenance.source,
+            source=_located_source(provenance),
+            quality=self._qualities.get(target.packer.name),
             calibration_tokens=0 if provenance.converted_from else provenance.calibration_tokens,
-            **dict(summary),
+            **summary.model_dump(exclude={"checksum"}),
         )
+
+
+def _located_source(provenance: Provenance) -> str | None:
+    if not provenance.is_folder:
+        return provenance.source
+    return next((str(folder.resolve()) for folder in provenance.source_folders()), None)
+
+
+def _without_paths(config: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers 4 saved the folder that a model was loaded from."""
+    return {
+        key: _without_paths(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not (key == "_name_or_path" and Path(str(value)).is_absolute())
+    }

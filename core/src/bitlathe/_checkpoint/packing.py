@@ -16,7 +16,7 @@ from bitlathe.errors import PluginError
 def pack_layer(target: Target, layer: PackedLayer, weight: QuantizedWeight) -> dict[str, Tensor]:
     """The layer's tensors, by their full names."""
     name, index = layer.spec.name, weight.group_index
-    grid = Grid(weight.grid.scales.cpu(), weight.grid.zeros.cpu())
+    grid = Grid(weight.grid.scales.cpu().float(), weight.grid.zeros.cpu().to(torch.uint8))
     weight = QuantizedWeight(
         weight.codes.cpu(), grid, layer.scheme, None if index is None else index.cpu()
     )
@@ -47,6 +47,9 @@ def same_weight(one: QuantizedWeight, other: QuantizedWeight) -> bool:
         (one.grid.zeros, other.grid.zeros),
         (one.column_groups(), other.column_groups()),
     ]
+    # A subclass may decode the same codes to other values.
+    if type(one) is not type(other):
+        pairs.append((one.dequantize(), other.dequantize()))
     return all(torch.equal(*pair) for pair in pairs)
 
 
@@ -56,13 +59,21 @@ def result_fault(
     """What keeps a format with these limits from holding `result`."""
     if not isinstance(result, QuantizedWeight):
         return "is missing"
-    (rows, columns), scales, zeros = shape, result.grid.scales, result.grid.zeros
-    if result.scheme != scheme or result.codes.shape != (rows, columns):
+    if result.scheme != scheme or result.codes.shape != shape:
         return "has another scheme or shape than planned"
-    if not scales.shape == zeros.shape == (rows, scheme.groups(columns)):
-        return "has a grid of the wrong shape"
     if result.codes.dtype != torch.uint8 or int(result.codes.max()) > scheme.max_code:
         return f"has codes that are not uint8 values up to {scheme.max_code}"
+    if result.group_index is not None and not regroups:
+        return "has a group index, which its manifest does not declare"
+    return grid_fault(result.grid, shape, scheme, limits)
+
+
+def grid_fault(grid: Any, shape: tuple[int, ...], scheme: Scheme, limits: GridLimits) -> str | None:
+    if not isinstance(grid, Grid):
+        return "has no Grid"
+    (rows, columns), scales, zeros = shape, grid.scales, grid.zeros
+    if not scales.shape == zeros.shape == (rows, scheme.groups(columns)):
+        return "has a grid of the wrong shape"
     if not is_finite(scales):
         return "has a scale that is NaN or infinite"
     for dtype in [limits.scale_dtype] + [torch.float16] * limits.also_float16:
@@ -73,6 +84,6 @@ def result_fault(
     span = [scheme.midpoint] * 2 if scheme.symmetric else [limits.lowest_zero, scheme.max_code]
     if int(zeros.min()) < span[0] or int(zeros.max()) > span[1]:
         return f"has zero points outside {span}"
-    if result.group_index is not None and not regroups:
-        return "has a group index, which its manifest does not declare"
+    if not torch.equal(zeros, zeros.to(torch.uint8).to(zeros.dtype)):
+        return "has zero points that are not whole numbers"
     return None

@@ -6,7 +6,8 @@ The safetensors library can only write a whole file at once, hence the header is
 
 import json
 import os
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch import Tensor
 from bitlathe._checkpoint.folder import sync, write_json
 from bitlathe._model.files import INDEX_FILE, SINGLE_FILE
 from bitlathe._model.tensor_files import DTYPES, SafetensorsFile
+from bitlathe._tensors import in_pieces
 from bitlathe.contracts import TensorSpec
 
 MAX_SHARD_BYTES = 4 * 10**9
@@ -40,13 +42,18 @@ class Shards:
 
     def create(self) -> None:
         self.folder.mkdir(parents=True)
-        for name, header in self._headers.items():
+        for name in self.sizes:
             with (self.folder / name).open("wb") as file:
-                file.write(header)
                 file.truncate(self.sizes[name])
                 if hasattr(os, "posix_fallocate"):
                     # Claims the space now, so that a full disk shows before the work is done.
                     os.posix_fallocate(file.fileno(), 0, self.sizes[name])
+        self.write_headers()
+
+    def write_headers(self) -> None:
+        for name, header in self._headers.items():
+            with (self.folder / name).open("rb+") as file:
+                file.write(header)
         if len(self.sizes) > 1:
             total = sum(spec.nbytes for spec in self._tensors.values())
             weight_map = {name: file for name, (file, _) in sorted(self._places.items())}
@@ -71,6 +78,14 @@ class Shards:
 
     def read(self, name: str) -> Tensor:
         return self._readers[self._places[name][0]].read(name).clone()
+
+    def checksum(self, names: Iterable[str], start: int) -> int:
+        """The CRC-32 of these tensors' bytes as they are on disk, going on from `start`."""
+        checksum = start
+        for name in sorted(names):
+            for _, piece in in_pieces(self._readers[self._places[name][0]].read, name):
+                checksum = zlib.crc32(piece.view(torch.uint8).numpy().data, checksum)
+        return checksum
 
     def sync(self) -> None:
         while self._touched:

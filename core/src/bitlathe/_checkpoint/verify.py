@@ -118,5 +118,6 @@ def _index_problems(checkpoint: Checkpoint) -> list[str]:
     if not files.index:
         shadowed = (files.folder / INDEX_FILE).exists()
         return [f"model.safetensors hides the shards of {INDEX_FILE}."] if shadowed else []
-    astray = [name for name, file in files.location.items() if files.index.get(name) != file]
+    indexed = {name: file for name, file in files.location.items() if file not in files.unindexed}
+    astray = [name for name, file in indexed.items() if files.index.get(name) != file]
     return [f"The index omits or misplaces {some(astray)}."] if astray else []

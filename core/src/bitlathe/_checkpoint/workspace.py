@@ -11,17 +11,17 @@ from filelock import FileLock, Timeout
 from pydantic import Field
 
 from bitlathe._checkpoint.folder import sync, write_json
+from bitlathe._checkpoint.replacing import is_weight_file, plan_clearing
 from bitlathe._checkpoint.shards import Shards
-from bitlathe._model.files import INDEX_FILE, SINGLE_FILE, list_folder
-from bitlathe._recipe.record import RECORD_FILE, Provenance, read_record
+from bitlathe._model.files import list_folder
+from bitlathe._recipe.record import Provenance
 from bitlathe._text import some
 from bitlathe.contracts import Recipe, Rule
-from bitlathe.errors import BitlatheError, OutputError, RecipeError
+from bitlathe.errors import OutputError, RecipeError
 from bitlathe.manifest import Options
 
 WORK_FOLDER = ".bitlathe-work"
-STATE_VERSION = 1
-_WEIGHT_FILES = (SINGLE_FILE, INDEX_FILE, "model-[0-9]*-of-[0-9]*.safetensors")
+STATE_VERSION = 2
 # A file may move, and activations may be kept anywhere, without changing the result.
 _INCIDENTAL = {"source", "dataset", "offload_activations", "calibration_tokens"}
 # These change the bytes and not the meaning, so hours of work outlive an upgrade.
@@ -38,6 +38,8 @@ class BlockRecord(Options):
     tokens_per_expert: dict[str, int] = Field(default_factory=dict)
     weight_errors: dict[str, float] = Field(default_factory=dict)
     seconds: dict[str, float] = Field(default_factory=dict)
+    checksum: int | None = None
+    """Of the block's bytes in the working files. Version 1 of the state has none."""
 
 
 class _State(Options):
@@ -50,7 +52,10 @@ class _State(Options):
 
 
 class Workspace:
-    def __init__(self, output: Path, overwrite: bool, config_files: Collection[str]) -> None:
+    def __init__(
+        self, output: Path, overwrite: bool, config_files: Collection[str], inputs: Collection[Path]
+    ) -> None:
+        self._inputs = inputs
         self._output, self._overwrite, self._config_files = output, overwrite, config_files
         self.folder = output / WORK_FOLDER
         self.spill, self.scratch = self.folder / "activations", self.folder / "scratch"
@@ -72,7 +77,7 @@ class Workspace:
         try:
             self._load_state()
             shutil.rmtree(self.spill, ignore_errors=True)
-            if not self.finished:
+            if not self._has_progress:
                 self._clear()
         except BaseException:
             self._lock.release()
@@ -81,10 +86,10 @@ class Workspace:
 
     def __exit__(self, *_: object) -> None:
         shutil.rmtree(self.spill, ignore_errors=True)
-        if not self.finished:
+        if not self._has_progress:
             self._clear()
         self._lock.release()
-        if not self.finished:
+        if not self._has_progress:
             shutil.rmtree(self.folder, ignore_errors=True)
             if self._made_output:
                 with suppress(OSError):
@@ -93,6 +98,11 @@ class Workspace:
     @property
     def is_whole(self) -> bool:
         return self._state is not None and self._state.whole
+
+    @property
+    def _has_progress(self) -> bool:
+        """Whether there is work worth keeping: a finished block, or a budget's measuring."""
+        return bool(self.finished or (self._state and self._state.allocation))
 
     def tolerated_changes(self, provenance: Provenance) -> list[str]:
         old = self._state.provenance if self._state else provenance
@@ -106,7 +116,10 @@ class Workspace:
         if (folder / "config.json").exists():
             raise OutputError(f"{folder} already holds a model: pass --overwrite to replace it.")
         taken = {name for name in names if (folder / name).exists()}
-        if taken := taken | {path.name for path in self._old_checkpoint(folder)}:
+        for name in (path.name for path in folder.glob("*")):
+            if is_weight_file(name) or name in self._config_files:
+                taken.add(name)
+        if taken:
             raise OutputError(
                 f"{folder} already holds {some(sorted(taken))}: pass --overwrite to replace."
             )
@@ -114,7 +127,7 @@ class Workspace:
     def begin(self, recipe: Recipe, provenance: Provenance) -> list[Rule]:
         """Take up the stored state if it belongs to this very run, or else start afresh."""
         state = _State(recipe=recipe, provenance=provenance)
-        if self._state and self.finished:
+        if self._state and self._has_progress:
             compared = {"recipe", "provenance"}
             old, new = (s.model_dump(include=compared) for s in (self._state, state))
             if not (changes := list(_differences(old, new))):
@@ -129,22 +142,29 @@ class Workspace:
         assert self._state
         state = self._state.model_copy(update={"allocation": allocation})
         if self.finished:
-            if self.is_whole or all(files.is_intact() for files in shards):
+            if self.is_whole:
+                return
+            if all(files.is_intact() for files in shards):
+                for files in shards:
+                    files.write_headers()
+                self._save(state)
                 return
             self._require_overwrite("its working files")
             self._clear()
+        self._save(state)
+        for folder in (self._blocks, self.staged, self.scratch):
+            shutil.rmtree(folder, ignore_errors=True)
         self._blocks.mkdir()
         for files in shards:
             files.create()
-        self._save(state)
 
-    def finish_block(self, name: str, record: BlockRecord) -> None:
-        path = self._blocks / f"{len(self.finished):05}.json"
+    def finish_block(self, number: int, name: str, record: BlockRecord) -> None:
+        path = self._blocks / f"{number:05}.json"
         write_json(path, {"name": name, "record": record.model_dump()})
         self.finished[name] = record
 
-    def publish(self, subfolders: list[str]) -> None:
-        """Move the checkpoints into the output. Safe to repeat after a crash."""
+    def publish(self, subfolders: list[str]) -> list[str]:
+        """Move the checkpoints into the output, and return notices. Safe to repeat."""
         assert self._state
         if not self.is_whole:
             for subfolder in subfolders:
@@ -153,34 +173,25 @@ class Workspace:
                 for name in names:
                     sync(self.staged / subfolder / name)
             self._save(self._state.model_copy(update={"whole": True}))
+        notices = []
         for subfolder in subfolders:
-            self._move(self.staged / subfolder, self._output / subfolder)
-        self.finished = {}
+            notices += self._move(self.staged / subfolder, self._output / subfolder)
+        self._state, self.finished = None, {}
+        return notices
 
-    def _move(self, staged: Path, folder: Path) -> None:
+    def _move(self, staged: Path, folder: Path) -> list[str]:
         if not (staged / "config.json").exists():
-            return
-        (folder / "config.json").unlink(missing_ok=True)
+            return []
+        names = [name for name in list_folder(staged) if not Path(name).name.startswith(".")]
+        notices = []
         # The new files leave the working folder in one step each, the old ones go first.
         if not (staged / ".moving").exists():
-            for path in self._old_checkpoint(folder):
-                path.unlink(missing_ok=True)
+            notices = plan_clearing(folder, names, self._config_files, self._inputs).carry_out()
             (staged / ".moving").touch()
-        names = [name for name in list_folder(staged) if not Path(name).name.startswith(".")]
         for name in sorted(names, key=lambda name: name == "config.json"):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (staged / name).replace(folder / name)
-
-    def _old_checkpoint(self, folder: Path) -> list[Path]:
-        """What an earlier checkpoint would leave behind, and a reader might prefer to ours."""
-        paths = [
-            p for pattern in (*_WEIGHT_FILES, *self._config_files) for p in folder.glob(pattern)
-        ]
-        with suppress(BitlatheError):
-            if record := read_record(folder):
-                paths += [folder / name for name in list_folder(folder) if name in record.files]
-        # The record says what else must go, so it goes last.
-        return sorted(paths, key=lambda path: path.name == RECORD_FILE)
+        return notices
 
     def _require_overwrite(self, changes: str) -> None:
         if not self._overwrite:
@@ -190,7 +201,8 @@ class Workspace:
             )
 
     def _save(self, state: _State) -> None:
-        write_json(self._state_file, state.model_dump(mode="json"))
+        document = state.model_dump(mode="json") | {"version": STATE_VERSION}
+        write_json(self._state_file, document)
         self._state = state
 
     def _clear(self) -> None:
@@ -205,8 +217,8 @@ class Workspace:
             return
         try:
             stored = json.loads(self._state_file.read_text())
-            if stored["version"] != STATE_VERSION:
-                raise ValueError(f"its format is version {stored['version']}, not {STATE_VERSION}")
+            if stored["version"] > STATE_VERSION:
+                raise ValueError(f"its format is version {stored['version']}, of a later bitlathe")
             self._state = _State.parse(stored, "its state")
             for path in sorted(self._blocks.glob("[0-9]*.json")):
                 block = json.loads(path.read_text())

@@ -1,7 +1,7 @@
 """The application: its commands, and the other spellings of their flags."""
 
+import io
 import os
-import signal
 import sys
 
 import typer
@@ -34,10 +34,10 @@ def build_app() -> typer.Typer:
     return app
 
 
-def main() -> None:
+def run_app() -> None:
     reuse_freed_memory()
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    # Launchers and schedulers end a job this way, and its spilled activations should go too.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file's name may be in any encoding
     build_app()(respelled(sys.argv[1:]), prog_name="bitlathe")

@@ -122,7 +122,7 @@ def evaluate(
 ) -> None:
     """Compare checkpoints with their source: perplexity, KL divergence and top-1 agreement."""
     with reported(debug):
-        from bitlathe._cli import views
+        from bitlathe._cli import documents, views
         from bitlathe._tasks import run_tasks
 
         text: dict[str, Any] = {"source": source, "dataset": dataset, "seqlen": seqlen}
@@ -131,7 +131,7 @@ def evaluate(
         if tasks is None:
             text |= {"nsamples": nsamples or 16, "device": device, "disable": disable or ()}
             qualities = bitlathe.compare(checkpoints, trust_remote_code=trust_remote_code, **text)
-            scores = [asdict(quality) for quality in qualities]
+            scores = [documents.of_quality(quality) for quality in qualities]
         elif given := [name for name, value in text.items() if value is not None]:
             raise RecipeError(f"{flag(given[0])} has no effect with --tasks.")
         else:

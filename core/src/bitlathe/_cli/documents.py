@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import asdict
 from typing import Any
 
-from bitlathe.contracts import Plan, Result, Runtime
+from bitlathe.contracts import Plan, Quality, Result, Runtime
 
 
 def of_plan(plan: Plan) -> dict[str, Any]:
@@ -40,8 +40,13 @@ def of_result(result: Result) -> dict[str, Any]:
         **vars(result),
         "output": str(result.output),
         "plan": of_plan(result.plan),
+        "quality": result.quality and of_quality(result.quality),
         "others": [of_result(other) for other in result.others],
     }
+
+
+def of_quality(quality: Quality) -> dict[str, Any]:
+    return {**asdict(quality), "verdict": quality.verdict, "ruined": quality.is_ruined}
 
 
 def of_runtimes(runtimes: list[Runtime]) -> list[dict[str, Any]]:

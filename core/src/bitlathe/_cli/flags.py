@@ -29,7 +29,10 @@ def with_option_flags(
         parameters |= _flags(name, field, field.description or "", extra["panel"], extra["metavar"])
 
     owners: dict[str, dict[str, FieldInfo]] = defaultdict(dict)
-    for plugin in (plugin for kind in kinds for plugin in catalog.working(kind)):
+    plugins = [plugin for kind in kinds for plugin in catalog.working(kind)]
+    # A flag takes the form that its first owner gives it.
+    plugins.sort(key=lambda plugin: not plugin.is_bundled)
+    for plugin in plugins:
         for name, field in plugin.manifest.options.model_fields.items():
             owners[name][plugin.name] = field
     for name, fields in owners.items():

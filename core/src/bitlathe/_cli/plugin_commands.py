@@ -52,7 +52,7 @@ def new(
     debug: Debug = False,
 ) -> None:
     """Write a small working plugin, with its tests, to start from."""
-    with reported(debug):
+    with reported(debug, needs_torch=False):
         from bitlathe._scaffold import write_plugin
 
         write_plugin(kind.lower(), name, output)

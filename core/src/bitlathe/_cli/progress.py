@@ -61,3 +61,6 @@ class Progress:
     def bitlathe_run_finished(self, result: Result) -> None:
         self._bar.live.stop()
         views.show_result(result, time.monotonic() - self._started, self._out)
+        # Also in a quiet run, and where a script that drops the output still shows it.
+        for warning in filter(None, map(views.ruin_warning, (result, *result.others))):
+            views.console(stderr=True).print(f"\nWARNING: {warning}", style="bold red")

@@ -5,10 +5,12 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Annotated, Any
 
 import typer
 
+from bitlathe._cli.signals import INTERRUPTED, unwind_on_interrupt
 from bitlathe.errors import BitlatheError
 
 Debug = Annotated[bool, typer.Option("--debug", help="Show a traceback on failure.")]
@@ -22,15 +24,18 @@ def print_json(document: Any) -> None:
 
 
 @contextmanager
-def reported(debug: bool, after_interrupt: str = "") -> Iterator[None]:
+def reported(debug: bool, after_interrupt: str = "", needs_torch: bool = True) -> Iterator[None]:
     try:
+        if needs_torch:
+            import_module("bitlathe._api")
+        unwind_on_interrupt()
         yield
     except (Exception, KeyboardInterrupt) as error:
         if debug:
             raise
         if isinstance(error, KeyboardInterrupt):
             print(f"Interrupted.{after_interrupt}", file=sys.stderr)
-            raise typer.Exit(130) from None
+            raise typer.Exit(INTERRUPTED) from None
         unexpected = f"{type(error).__name__}: {error} (--debug shows the traceback)"
         title = "Error" if RANK == "0" else f"Error in process {RANK}"
         print(

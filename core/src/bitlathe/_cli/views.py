@@ -4,6 +4,7 @@ import re
 import shlex
 import sys
 from collections import defaultdict
+from operator import sub
 from typing import Any
 
 from rich import filesize
@@ -11,13 +12,15 @@ from rich.console import Console
 from rich.table import Table
 
 from bitlathe._text import some
-from bitlathe.contracts import Plan, Result, Runtime, Verification
+from bitlathe.contracts import DataSource, Plan, Quality, Result, Runtime, Verification
 
 
-def console() -> Console:
+def console(stderr: bool = False) -> Console:
     # Names and messages come from users' files, so nothing in them is read as markup.
     width = None if sys.stdout.isatty() else 160
-    return Console(markup=False, emoji=False, highlight=False, soft_wrap=True, width=width)
+    return Console(
+        markup=False, emoji=False, highlight=False, soft_wrap=True, width=width, stderr=stderr
+    )
 
 
 def show_plan(plan: Plan, out: Console) -> None:
@@ -29,8 +32,9 @@ def show_plan(plan: Plan, out: Console) -> None:
     if options:
         out.print(f"Options   {options}")
     if recipe.nsamples and recipe.seqlen and recipe.batch_size:
+        amount = f"{recipe.nsamples} x {recipe.seqlen} tokens"
         out.print(
-            f"Data      {recipe.nsamples} x {recipe.seqlen} tokens, {recipe.batch_size} a batch"
+            f"Data      {amount} of {DataSource(recipe.dataset)}, {recipe.batch_size} a batch"
         )
     out.print(f"Size      {_sizes(plan)}")
     if plan.peak_memory:
@@ -81,11 +85,43 @@ def show_result(result: Result, seconds: float, out: Console) -> None:
         out.print(f"Tokens per expert: least {counts[0]}, median {middle}, most {counts[-1]}.")
     for each in (result, *result.others):
         out.print(f"\nWrote and verified {each.output} in {seconds:.0f} s: {_sizes(each.plan)}.")
+        out.print(f"  {'Score:':<14}{_score(each.quality)}")
         for runtime in each.plan.runtimes:
             if not runtime.refusal:
                 out.print(f"  {runtime.name + ':':<14}{runtime.usage_for(str(each.output))}")
         source = "" if each.source else " --source MODEL"
-        out.print(f"  {'Its quality:':<14}bitlathe eval {shlex.quote(str(each.output))}{source}")
+        out.print(f"  {'To score it:':<14}bitlathe eval {shlex.quote(str(each.output))}{source}")
+
+
+def ruin_warning(result: Result) -> str | None:
+    quality = result.quality
+    if not (quality and quality.is_ruined):
+        return None
+    # The damage is where the hidden state's error leaps, and there in the layers that changed most.
+    errors = [0.0, *quality.block_errors.values()]
+    leaps = dict(zip(quality.block_errors, map(sub, errors[1:], errors), strict=False))
+    layers = result.plan.layout.layers
+
+    def blame(name: str) -> float:
+        return result.weight_errors[name] * max(leaps.get(layers[name].block or "", 1), 1e-3)
+
+    worst = sorted(result.weight_errors, key=blame, reverse=True)[:5]
+    named = ", ".join(f"{name} ({result.weight_errors[name]:.0%} off)" for name in worst)
+    return (
+        f"THE MODEL IN {result.output} IS RUINED: it agrees with the source on "
+        f"{quality.top1_agreement:.1%} of the tokens, at a KL divergence of "
+        f"{quality.kl_divergence:.2f}. The worst layers: {named or 'unknown'}. Quantize again "
+        "with more bits or smaller groups, or keep those layers' blocks in float with --ignore."
+    )
+
+
+def _score(quality: Quality | None) -> str:
+    if quality is None:
+        return "not measured"
+    return (
+        f"{quality.verdict}. It picks the same next token {quality.top1_agreement:.1%} of the "
+        f"time, at a KL divergence of {quality.kl_divergence:.4f}, on {quality.tokens:,} tokens."
+    )
 
 
 def show_scores(rows: list[dict[str, Any]], text: str, out: Console) -> None:
@@ -100,6 +136,7 @@ def show_scores(rows: list[dict[str, Any]], text: str, out: Console) -> None:
                 "Perplexity": f"{row['perplexity']:.3f}",
                 "KL divergence": f"{row['kl_divergence']:.4f}",
                 "Top-1 agreement": f"{row['top1_agreement']:.1%}",
+                "In words": row["verdict"],
             }
         )
     table = Table("", *(row["checkpoint"] for row in rows), box=None, pad_edge=False)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bitlathe._checkpoint.packing import grid_fault
 from bitlathe._engine.joined import joined_forward
 from bitlathe._engine.passes import Passes
 from bitlathe._engine.runner import Runner, hidden_state
@@ -16,8 +17,9 @@ from bitlathe._engine.stream import Stream
 from bitlathe._engine.trace import ResidualLink, Structure, trace
 from bitlathe._plan.job import Job
 from bitlathe._plan.memory import waiting_width
-from bitlathe._tensors import relative_error, require_finite
+from bitlathe._tensors import is_finite, relative_error, require_finite
 from bitlathe.contracts import Block, Grid, Layer, QuantizedWeight, Scheme, Slot, Stage, Statistics
+from bitlathe.errors import PluginError
 
 
 class LoadedBlock(Block):
@@ -63,6 +65,14 @@ class LoadedBlock(Block):
         grid: Grid = self._job.plugins.call(
             "observe", weight=weight, scheme=scheme, limits=self.limits, importance=importance
         )
+        fault = grid_fault(grid, weight.shape, scheme, self.limits)
+        if not fault and not grid.scales.all():
+            fault = "has a scale of zero"
+        if fault:
+            if not is_finite(weight):
+                raise ValueError("it gave the observer NaN or infinity")
+            observer = next(p for p in self._job.plugins.selected if p.kind == "observer")
+            raise PluginError(f"The {observer} failed: its result in {self.name} {fault}.")
         return grid
 
     def stages(self) -> Iterator[Stage]:

@@ -14,9 +14,12 @@ from bitlathe._clock import Clock
 from bitlathe._data.batches import Batch
 from bitlathe._engine.block import LoadedBlock
 from bitlathe._engine.runner import Runner
+from bitlathe._plan.checks import able_formats
 from bitlathe._plan.job import Job
+from bitlathe._plan.scale_range import scale_fault, ways_out
+from bitlathe._plan.target import grid_limits
 from bitlathe.contracts import QuantizedWeight
-from bitlathe.errors import PluginError
+from bitlathe.errors import PluginError, RecipeError
 
 
 @torch.no_grad()
@@ -54,6 +57,7 @@ def quantize_blocks(
 
 def _quantize(job: Job, block: LoadedBlock, output: Output, advance: bool, clock: Clock) -> None:
     clock.lap("load")
+    _check_scale_ranges(job, block)
     results = _checked_results(job, block)
     clock.lap("quantize")
     job.world.on_leader(partial(output.write, block.name, results, block.adjusted))
@@ -76,6 +80,23 @@ def _quantize(job: Job, block: LoadedBlock, output: Output, advance: bool, clock
         seconds=clock.seconds,
     )
     job.world.on_leader(partial(output.finish_block, block.name, record))
+
+
+def _check_scale_ranges(job: Job, block: LoadedBlock) -> None:
+    for name, layer in block.layers.items():
+        if not (fault := scale_fault(layer.weight, layer.scheme, job.limits)):
+            continue
+        cause = f"its weights are {fault} for the scales of {job.plan.recipe.format}"
+        if job.request.settings.force:
+            block.note(f"{cause}, so it is badly rounded", name)
+            continue
+        formats = {
+            format: grid_limits([able], job.model.dtype)
+            for format, able in able_formats(job.plan, job.catalog).items()
+        }
+        spec = job.plan.layout.layers[name]
+        remedy = ways_out(job.plan, spec, layer.scheme, layer.weight, formats)
+        raise RecipeError(f"{name} cannot be stored: {cause}. {remedy}")
 
 
 def _checked_results(job: Job, block: LoadedBlock) -> dict[str, QuantizedWeight]:

@@ -17,16 +17,24 @@ from bitlathe._engine.loop import quantize_blocks
 from bitlathe._failures import explained_failures
 from bitlathe._plan.job import Job, with_allocation
 from bitlathe._plan.target import require_no_problems
-from bitlathe._recipe.record import PYTHON_DATA, Provenance, installed_versions
-from bitlathe.contracts import DataSource, Result
+from bitlathe._recipe.record import Provenance, installed_versions
+from bitlathe.contracts import Result
 from bitlathe.errors import DataError, ProcessError
+
+_SAVING = (
+    "lower --max-memory, or on a GPU pass --offload-activations; or else lower --batch-size or "
+    "--seqlen, and start again with --overwrite"
+)
 
 
 def run_job(job: Job, folder: Path, overwrite: bool) -> Result:
     world, files, settings, clock = job.world, job.model.files, job.request.settings, Clock()
     require_no_problems(job.plan, settings.force)
-    output = Output(folder, overwrite, job.model, job.targets, job.plugins, job.catalog)
-    with explained_failures(folder), output, ExitStack() as cleanup:
+    output = Output(
+        folder, overwrite, job.model, job.targets, job.plugins, job.catalog, job.request.inputs
+    )
+    failures = explained_failures(folder, _SAVING) if job.streams else explained_failures(folder)
+    with failures, output, ExitStack() as cleanup:
         world.on_leader(output.claim)
         output.announce()
         sequences = _read_calibration(job) if job.streams or job.budget else []
@@ -65,10 +73,7 @@ def run_job(job: Job, folder: Path, overwrite: bool) -> Result:
 def _read_calibration(job: Job) -> list[Batch]:
     recipe, settings = job.plan.recipe, job.request.settings
     assert recipe.nsamples and recipe.seqlen
-    dataset = recipe.dataset if settings.dataset is None else settings.dataset
-    if isinstance(dataset, str) and dataset == PYTHON_DATA:
-        raise DataError("The recipe's data was given in Python: pass it again as the dataset.")
-    source = DataSource(dataset, recipe.dataset_config, recipe.dataset_split, recipe.dataset_column)
+    source = job.request.data
     encoder = Encoder(job.model, job.plugins, settings.trust_remote_code)
     sequences = list(islice(encoder.sequences(source, recipe.seqlen), recipe.nsamples))
     tokens = count_tokens(sequences)

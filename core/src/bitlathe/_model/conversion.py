@@ -6,7 +6,7 @@ from copy import deepcopy
 from typing import Any
 
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers import conversion_mapping
 from transformers.core_model_loading import (
     WeightConverter,
     WeightRenaming,
@@ -19,7 +19,7 @@ class Conversion:
     def __init__(self, model: Any, keys: Iterable[str]) -> None:
         self._model = model
         self.state = dict(model.state_dict())
-        transforms = get_model_conversion_mapping(model)
+        transforms = _transforms(model)
         self._renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
         self._mergers = [t for t in transforms if isinstance(t, WeightConverter)]
         self._converters = {pattern: c for c in self._mergers for pattern in c.source_patterns}
@@ -65,3 +65,26 @@ class Conversion:
             converter.add_tensor(target, key, self._routes[key][1], read(key))
         built: Any = converter.convert(target, model=self._model, config=self._model.config)
         return built[parameter][0] if isinstance(built[parameter], list) else built[parameter]
+
+
+def _transforms(model: Any) -> list[Any]:
+    """The model's conversions, with any merges that another library's loader has switched off.
+
+    transformers keeps one table for the whole process, so it is mended only for this call.
+    """
+    conversion_mapping.get_checkpoint_conversion_mapping("legacy")  # fills the table
+    table = conversion_mapping._checkpoint_conversion_mapping_cache
+    mended = dict(table)
+    if conversion_mapping.USER_REGISTERED_MAPPINGS:
+        for kind, own in conversion_mapping._build_checkpoint_conversion_mapping().items():
+            if _merges(own) and not _merges(table[kind]):
+                mended[kind] = own
+    conversion_mapping._checkpoint_conversion_mapping_cache = mended
+    try:
+        return conversion_mapping.get_model_conversion_mapping(model)
+    finally:
+        conversion_mapping._checkpoint_conversion_mapping_cache = table
+
+
+def _merges(transforms: list[Any]) -> bool:
+    return any(isinstance(transform, WeightConverter) for transform in transforms)

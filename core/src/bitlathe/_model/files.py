@@ -10,19 +10,16 @@ from typing import Any
 
 from torch import Tensor
 
-from bitlathe._model import hub
+from bitlathe._model import hub, side_files
 from bitlathe._model.tensor_files import PickleFile, SafetensorsFile, parse_header
-from bitlathe._text import read_text
+from bitlathe._text import is_utf8, read_text, some
 from bitlathe.contracts import StoredTensors, TensorSpec
 from bitlathe.errors import ModelError
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 _ENTRY_FILES = [SINGLE_FILE, INDEX_FILE, "pytorch_model.bin", "pytorch_model.bin.index.json"]
-_WEIGHT_ENDINGS = (
-    *(".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".ot"),
-    *(".onnx", ".onnx_data", ".tflite", ".mlmodel", ".index.json"),
-)
+ADAPTER_FILE = "adapter_config.json"
 
 
 class ModelFiles:
@@ -33,31 +30,55 @@ class ModelFiles:
         self.on_hub = not path.exists() and hub.looks_like_hub_id(str(model))
         if self.on_hub:
             self.name = str(model)
-            small = ["config.json", "*.py", "*.index.json"]
-            self.folder = hub.fetch(self.name, revision, small, globs=True)
+            self.folder = hub.fetch(self.name, revision, ["config.json"])
         elif not path.is_dir():
             raise ModelError(f"{model} is not a folder: pass a model's folder or its Hub id.")
+        elif not is_utf8(path.resolve()):
+            raise ModelError(f"The path {str(model)!a} is not UTF-8: rename the folder.")
         elif revision:
             raise ModelError(f"--revision applies to Hub models, and {model} is a folder.")
         else:
             self.folder = path.resolve()
             self.name = str(self.folder)
-        if not (self.folder / "config.json").is_file():
+        self.notes: list[str] = []
+        """What the user should know about the files."""
+        self._names = self._list_names()
+        if "config.json" not in self._names:
+            self.refuse_adapter()
             raise ModelError(f"{self.name} has no config.json: pass a transformers model.")
+        self._stamps: dict[str, tuple[int, ...]] = {}
+        self._watch(["config.json"])
         self.config = read_json(self.folder / "config.json")
-        remote = hub.list_files(self.name, self.folder.name) if self.on_hub else None
-        self._names = remote or list_folder(self.folder)
+        if "auto_map" in self.config:
+            self._fetch([name for name in self._names if name.endswith(".py")])
 
         self.index: dict[str, str] = {}
         self.tensors: dict[str, TensorSpec] = {}
         self.location: dict[str, str] = {}
+        self.unindexed: list[str] = []
+        """Files of further tensors, which transformers does not look in."""
+        self._entry = ""
         self._files: dict[str, StoredTensors] = {}
+
+    def refuse_adapter(self) -> None:
+        """transformers would load the adapter on top, so the weights alone are another model."""
+        if ADAPTER_FILE not in self._names:
+            return
+        remedy = (
+            "Merge it first, and put the tokenizer's files beside the result: "
+            f"peft.PeftModel.from_pretrained(base_model, {self.name!r})"
+            ".merge_and_unload().save_pretrained('merged')."
+        )
+        if "config.json" in self._names:
+            remedy += f" To take the base model alone, move {ADAPTER_FILE} away."
+        raise ModelError(
+            f"{self.name} holds a PEFT adapter, whose fine-tune would be lost. {remedy}"
+        )
 
     def open_container(self, name: str, opener: Callable[[Path], StoredTensors]) -> None:
         if name not in self._names:
             raise ModelError(f"{self.name} lacks {name}: download or copy it again.")
-        if not (self.folder / name).exists():
-            hub.fetch(self.name, self.folder.name, [name])
+        self._fetch([name])
         self._files = {name: opener(self.folder / name)}
         self.tensors = self._files[name].specs()
         self.location = dict.fromkeys(self.tensors, name)
@@ -65,36 +86,55 @@ class ModelFiles:
     def open_weights(self) -> None:
         self.index = self._find_index()
         self._files = {name: self._reader(name) for name in self._weight_files()}
+        self._watch(self._files)
         with ThreadPoolExecutor(8 if self.on_hub else 1) as pool:
             for file, specs in zip(self._files, pool.map(self._specs, self._files), strict=True):
-                self.tensors |= specs
-                self.location |= dict.fromkeys(specs, file)
+                self._add_tensors(file, specs)
         for name, file in self.index.items():
             if name not in self.tensors:
                 raise ModelError(
                     f"The index of {self.name} puts {name} in {file}, which lacks it: "
                     "download or copy the model again."
                 )
+        for file in filter(side_files.may_hold_more_tensors, self._names):
+            # A file that repeats a tensor's name is another copy of the model.
+            if file not in self._files and self.tensors.keys().isdisjoint(
+                specs := self._specs(file)
+            ):
+                self._files[file] = self._reader(file)
+                self.unindexed.append(file)
+                self._add_tensors(file, specs)
 
     def read(self, name: str) -> Tensor:
         """A tensor as it is stored. It maps its file for as long as it lives."""
-        return self._files[self.location[name]].read(name)
+        file = self.location[name]
+        self._require_same(file)
+        return self._files[file].read(name)
+
+    def require_unchanged(self) -> None:
+        for name in self._stamps:
+            self._require_same(name)
 
     def side_files(self) -> list[str]:
-        """Everything but the config, weights of any kind, and the subfolders that hold those."""
-        names = [name for name in self._names if "/." not in f"/{name}" and name != "config.json"]
-        weighty = {n.split("/")[0] for n in names if n.endswith(_WEIGHT_ENDINGS)}
-        weighty |= self._files.keys()
-        return [n for n in names if n.split("/")[0] not in weighty and "__pycache__" not in n]
+        # A repository's code is published already, and is not here to be searched for imports.
+        return side_files.side_files(self.folder, self._names, all_code=self.on_hub)
+
+    def other_files(self) -> list[str]:
+        """The files that are no part of the model."""
+        own = {"config.json", self._entry, *self._files, *self.side_files()}
+        visible = (name for name in self._names if "/." not in f"/{name}")
+        return [name for name in visible if name not in own and "__pycache__" not in name]
 
     def download(self, *, weights: bool) -> None:
-        wanted = [*self.side_files(), *(self._files if weights else ())]
-        if missing := [name for name in wanted if not (self.folder / name).exists()]:
-            if not self.on_hub:
-                raise ModelError(
-                    f"{self.folder / missing[0]} is a broken link: restore its target."
-                )
-            hub.fetch(self.name, self.folder.name, missing)
+        documents = [name for name in self.side_files() if side_files.is_document(name)]
+        needed = [name for name in self.side_files() if name not in documents]
+        self._fetch([*needed, *(self._files if weights else ())])
+        try:
+            self._fetch(documents)
+        except ModelError:
+            absent = [name for name in documents if not (self.folder / name).exists()]
+            self._names = [name for name in self._names if name not in absent]
+            self.notes.append(f"Left out, as they cannot be read: {some(absent)}.")
 
     def bytes_to_download(self) -> int:
         absent = {name for name in self._files if not (self.folder / name).exists()}
@@ -106,9 +146,47 @@ class ModelFiles:
             return self.folder.name
         digest = hashlib.sha256()
         for name in ["config.json", *self._files]:
-            with (self.folder / name).open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
+            if name not in self.unindexed:
+                with (self.folder / name).open("rb") as file:
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
         return f"sha256:{digest.hexdigest()}"
+
+    def _list_names(self) -> list[str]:
+        if self.on_hub and (listed := hub.list_files(self.name, self.folder.name)):
+            return listed
+        names = list_folder(self.folder)
+        if self.on_hub:
+            if not any(map(side_files.is_vocabulary, names)):
+                raise ModelError(
+                    f"The Hub does not list the files of {self.name}, and the cache lacks its "
+                    "tokenizer: try again when the Hub can be reached."
+                )
+            self.notes.append("The Hub does not list the model's files, so the cached ones serve.")
+        return names
+
+    def _fetch(self, names: list[str]) -> None:
+        if missing := [name for name in names if not (self.folder / name).exists()]:
+            if not self.on_hub:
+                path = self.folder / missing[0]
+                raise ModelError(f"{path} is gone, or is a broken link: restore it.")
+            hub.fetch(self.name, self.folder.name, missing)
+        self._watch(names)
+
+    def _watch(self, names: Iterable[str]) -> None:
+        # A Hub commit cannot change.
+        for name in () if self.on_hub else names:
+            self._stamps.setdefault(name, _stamp(self.folder / name))
+
+    def _require_same(self, name: str) -> None:
+        if name in self._stamps and self._stamps[name] != _stamp(self.folder / name):
+            raise ModelError(
+                f"{self.folder / name} changed during the run, which would mix two models: run "
+                "again once nothing writes to it."
+            )
+
+    def _add_tensors(self, file: str, specs: dict[str, TensorSpec]) -> None:
+        self.tensors |= specs
+        self.location |= dict.fromkeys(specs, file)
 
     def _find_index(self) -> dict[str, str]:
         self._entry = next((name for name in _ENTRY_FILES if name in self._names), "")
@@ -119,6 +197,7 @@ class ModelFiles:
             )
         if not self._entry.endswith(".json"):
             return {}
+        self._fetch([self._entry])
         index = read_json(self.folder / self._entry).get("weight_map")
         if not isinstance(index, dict) or not all(isinstance(v, str) for v in index.values()):
             raise ModelError(f"{self.folder / self._entry} has no weight_map: download it again.")
@@ -138,11 +217,19 @@ class ModelFiles:
         return kind(self.folder / name)
 
     def _specs(self, name: str) -> dict[str, TensorSpec]:
-        if not (self.folder / name).exists():
+        if self.on_hub and not (self.folder / name).exists():
             if name.endswith(".safetensors"):
                 return parse_header(hub.read_header(self.name, self.folder.name, name))
-            hub.fetch(self.name, self.folder.name, [name])  # a pickle has no separate header
-        return self._files[name].specs()
+            self._fetch([name])  # a pickle has no separate header
+        return self._reader(name).specs()
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    try:
+        status = path.stat()
+    except OSError:
+        return ()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -27,6 +27,7 @@ class Model:
     def __init__(self, source: Tensors, skeleton: Any, plugins: Plugins) -> None:
         self.source, self.files, self.skeleton = source, source.files, skeleton
         self.conversion = Conversion(skeleton, source.tensors)
+        self._refuse_rival_tensors()
         self.layout = describe(skeleton, self.conversion, source.tensors, plugins)
         self.parts: dict[str, list[tuple[Slot, Callable[[], Tensor]]]] = {}
         """Parameters to assemble from parts, in place of the stored tensors' usual route."""
@@ -79,6 +80,15 @@ class Model:
         self, names: Iterable[str], dtype: torch.dtype = torch.float32
     ) -> Mapping[str, Tensor]:
         return {name: self._read(name, dtype) for name in names}
+
+    def _refuse_rival_tensors(self) -> None:
+        """In the output's index they would take the place of the model's own."""
+        for key, file in self.files.location.items():
+            if file in self.files.unindexed and self.conversion.destination(key):
+                raise ModelError(
+                    f"transformers ignores {file} of {self.files.name}, yet it holds the model's "
+                    f"{key}: move it out of the folder, or list it in the index."
+                )
 
     def _stored_as(self, name: str) -> str | None:
         candidates = name, self._ties.get(name)

@@ -12,16 +12,18 @@ _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 class Source:
-    def __init__(self, files: ModelFiles) -> None:
+    def __init__(self, files: ModelFiles, convertible: bool = False) -> None:
+        """`convertible` says whether a packer could read the model, should it be quantized."""
         self.files = files
+        files.refuse_adapter()
         declared = files.config.get("quantization_config") or {}
         method = declared.get("quant_method", "an unnamed method") if declared else None
         self._block = declared.get("weight_block_size") if method == "fp8" else None
         if method and not self._block:
+            converting = " `bitlathe convert` changes its format." if convertible else ""
             raise ModelError(
                 f"{files.name} is already quantized ({method}), and quantizing twice compounds the "
-                "loss: use `bitlathe convert` to change its format, or start from the model it "
-                "was made from."
+                f"loss: start from the model it was made from.{converting}"
             )
         files.open_weights()
         self._scaled = {name for name, spec in files.tensors.items() if spec.dtype in _FP8}

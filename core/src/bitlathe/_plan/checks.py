@@ -13,7 +13,7 @@ _TENSOR_PARALLEL_SIZES = (1, 2, 4, 8, 16)
 def require_format_fits(plan: Plan, packer: Plugin, catalog: Catalog) -> None:
     capabilities = packer.capabilities(plan.recipe.options)
     if lack := _lack(plan, capabilities):
-        able = [p.name for p in catalog.working("packer") if not _lack(plan, p.capabilities({}))]
+        able = able_formats(plan, catalog)
         remedy = f"Use --format {' or '.join(able)}." if able else "No installed format can."
         raise RecipeError(f"The format {packer.name} cannot hold {lack}. {remedy}")
     misfits = [
@@ -29,6 +29,11 @@ def require_format_fits(plan: Plan, packer: Plugin, catalog: Catalog) -> None:
             f"The group size does not divide the width of {some(misfits)}. "
             f"These values of --group-size fit every layer: {', '.join(fitting) or 'none'}."
         )
+
+
+def able_formats(plan: Plan, catalog: Catalog) -> dict[str, Capabilities]:
+    formats = {packer.name: packer.capabilities({}) for packer in catalog.working("packer")}
+    return {name: able for name, able in formats.items() if not _lack(plan, able)}
 
 
 def _lack(plan: Plan, capabilities: Capabilities) -> str | None:

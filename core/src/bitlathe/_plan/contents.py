@@ -6,8 +6,12 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
+from bitlathe._model.files import ModelFiles
 from bitlathe._model.model import Model
+from bitlathe._plugins.discovery import Catalog
 from bitlathe._plugins.selection import Plugins
+from bitlathe._recipe.record import RECORD_FILE
+from bitlathe._text import some
 from bitlathe.contracts import LayerSpec, Plan, Scheme, Slot, TensorSpec
 
 
@@ -29,6 +33,27 @@ class Contents:
     extracted: dict[str, Slot] = field(default_factory=dict)
     """Float parts of a fused parameter that is stored part by part from now on."""
     tensors: dict[str, TensorSpec] = field(default_factory=dict)
+
+
+def superseded_files(files: ModelFiles, catalog: Catalog) -> set[str]:
+    """The source's files that would describe another checkpoint than ours."""
+    names = {RECORD_FILE}
+    for packer in catalog.working("packer"):
+        names.update(packer.manifest.config_files)
+    if (files.folder / RECORD_FILE).exists():
+        for listener in catalog.working("listener"):
+            names.update(listener.manifest.files)
+    return names
+
+
+def file_notes(files: ModelFiles, catalog: Catalog) -> list[str]:
+    notes = list(files.notes)
+    if files.unindexed:
+        notes.append(f"The tensors of {some(files.unindexed)}, which no index lists, are kept.")
+    superseded = superseded_files(files, catalog)
+    if others := [name for name in files.other_files() if name not in superseded]:
+        notes.append(f"Not copied, as the model does not need them: {some(others, 20)}.")
+    return notes
 
 
 def list_contents(

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from bitlathe._data.sources import read_rows
 from bitlathe._engine.world import World
 from bitlathe._model.files import ModelFiles
 from bitlathe._model.model import Model
@@ -13,7 +14,7 @@ from bitlathe._model.skeleton import build_skeleton
 from bitlathe._model.source import Source
 from bitlathe._plan import memory
 from bitlathe._plan.budget import Budget, make_budget
-from bitlathe._plan.contents import Contents
+from bitlathe._plan.contents import Contents, file_notes
 from bitlathe._plan.schemes import assign_schemes
 from bitlathe._plan.target import Target, common_capabilities, grid_limits, make_targets
 from bitlathe._plugins.discovery import Catalog
@@ -78,7 +79,8 @@ def prepare_job(
     revision = settings.revision
     if request.repeats and request.repeats.source == str(name) and not os.path.exists(name):
         revision = revision or request.repeats.revision
-    source = Source(ModelFiles(name, revision))
+    files = ModelFiles(name, revision)
+    source = Source(files, _is_convertible(files, catalog))
     needs_data = streams > 0 or settings.has_budget
     skeleton = build_skeleton(
         source.files, settings.trust_remote_code, runnable=runnable and needs_data
@@ -95,11 +97,25 @@ def prepare_job(
     job = Job(request, catalog, world, model, plugins, limits, streams, room // world.neighbours)
     notes = [*request.notes, *_remarks(job)]
     recipe = _size_calibration(job, notes) if needs_data else request.recipe
+    if needs_data and not runnable:
+        _require_data(job)
     job = _planned(job, recipe, notes)
     if settings.has_budget:
         budget = make_budget(request, list(job.targets), common_capabilities(request.formats))
         job = replace(job, budget=budget)
     return job
+
+
+def _is_convertible(files: ModelFiles, catalog: Catalog) -> bool:
+    declared = files.config.get("quantization_config")
+    if not isinstance(declared, dict):
+        return False
+    method = declared.get("quant_method")
+    packers = [p for p in catalog.working("packer") if p.manifest.quant_method == method]
+    try:
+        return Plugins(packers[:1]).call("read_config", document=declared) is not None
+    except RecipeError:
+        return False
 
 
 def with_allocation(job: Job, rules: Sequence[Rule]) -> Job:
@@ -138,6 +154,12 @@ def _planned(job: Job, recipe: Recipe, notes: list[str]) -> Job:
     return job
 
 
+def _require_data(job: Job) -> None:
+    data = job.request.data
+    if data.is_named:  # rows given in Python may be an iterator, which reading would use up
+        next(read_rows(data, job.plugins), None)
+
+
 def _size_calibration(job: Job, notes: list[str]) -> Recipe:
     settings, recipe = job.request.settings, job.request.recipe
     sizes = dict(_CALIBRATION_ON_CPU if job.world.device.type == "cpu" else _CALIBRATION_ON_GPU)
@@ -163,6 +185,7 @@ def _remarks(job: Job) -> list[str]:
         for p in job.catalog.plugins
         if p.fault and (p.kind == "listener" or (p.kind, p.name) in used)
     ]
+    notes += file_notes(model.files, job.catalog)
     described = {spec.weight.parameter for spec in layout.layers.values()}
     in_blocks = [name for block in layout.blocks for name in model.contents[block]]
     sizes = {name: model.conversion.state[name].numel() for name in in_blocks}

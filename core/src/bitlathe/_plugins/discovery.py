@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
 from typing import Any
 
 from stevedore.extension import Extension, ExtensionManager
 
 from bitlathe import manifest
-from bitlathe._recipe.settings import Settings
 from bitlathe.errors import PluginError
 
 API_VERSION = 1
@@ -24,12 +24,15 @@ KINDS: dict[str, type[manifest.Manifest]] = {
 }
 # Repeating a finished recipe needs neither of these.
 PASSING_KINDS = ("listener", "allocator")
-_RESERVED_OPTIONS = {
-    *Settings.model_fields,
-    *("model", "checkpoint", "output", "overwrite", "lossy", "quiet", "listeners"),
-    *("debug", "json", "as_json", "help"),
-}
-_SOURCE_FOLDERS = {"observer": "observers", "packer": "packers"}
+# The names that the core had when `api_version` 1 was released. The set never grows: a later flag
+# of the core gives way to a selected plugin's option of that name.
+RESERVED_OPTIONS = frozenset(
+    """recipe algo format observer effort scheme bits group_size asym signed_scales ignore layer
+    lm_head target_bits target_size allocator runtime dataset dataset_config dataset_split
+    dataset_column nsamples seqlen batch_size seed device max_memory offload_activations revision
+    trust_remote_code disable force model checkpoint output overwrite lossy quiet listeners debug
+    json as_json help""".split()  # noqa: SIM905
+)
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,14 @@ class Plugin:
 
     def __str__(self) -> str:
         return f"{self.kind} '{self.name}'"
+
+    @property
+    def option_names(self) -> set[str]:
+        return set(self.manifest.options.model_fields)
+
+    @property
+    def is_bundled(self) -> bool:
+        return self.distribution.split()[0] == "bitlathe"
 
     def options(self, values: Mapping[str, Any]) -> Any:
         """This plugin's own options, out of those of a whole run."""
@@ -89,17 +100,23 @@ class Catalog:
         installed = {p.name.lower(): p for p in [*self.of_kind(kind), *self.working(kind)]}
         plugin = installed.get(name.strip().lower())
         if plugin is None:
-            near = get_close_matches(name, installed, n=1, cutoff=0.8)
-            folder = f"./{_SOURCE_FOLDERS.get(kind, 'plugins')}/{name}"
-            remedy = f"Install its plugin (in a bitlathe checkout: pip install {folder})."
             raise PluginError(
                 f"No {kind} named '{name}' is installed (there is: "
-                f"{', '.join(installed) or 'none'}). "
-                + (f"Did you mean '{near[0]}'?" if near else remedy)
+                f"{', '.join(installed) or 'none'}).{_remedy(name.strip().lower(), installed)}"
             )
         if plugin.fault:
             raise PluginError(f"The {plugin} cannot be used: {plugin.fault}.")
         return plugin
+
+
+def _remedy(name: str, installed: Mapping[str, Plugin]) -> str:
+    # In a checkout, a plugin that is not installed may lie at hand.
+    for project in Path().glob(f"*/{name}/pyproject.toml") if name.isidentifier() else ():
+        if "bitlathe." in project.read_text(errors="replace"):
+            return f" Install it: pip install ./{project.parent}"
+    containing = [known for known in installed if name and name in known]
+    near = containing or get_close_matches(name, installed, n=1, cutoff=0.8)
+    return f" Did you mean '{near[0]}'?" if near else ""
 
 
 def _discover(kind: str) -> list[Plugin]:
@@ -135,6 +152,6 @@ def _fault(kind: str, loaded: object) -> str | None:
         return f"its entry point is no {KINDS[kind].__name__}"
     if loaded.api_version != API_VERSION:
         return f"it is written for plugin API {loaded.api_version}, and this is {API_VERSION}"
-    if taken := _RESERVED_OPTIONS.intersection(loaded.options.model_fields):
+    if taken := RESERVED_OPTIONS.intersection(loaded.options.model_fields):
         return f"its option '{min(taken)}' is one of bitlathe's own"
     return None

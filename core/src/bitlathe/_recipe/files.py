@@ -19,7 +19,7 @@ def read_recipe(source: Any, catalog: Catalog) -> tuple[Reading, Provenance | No
     if isinstance(source, Mapping):
         document, where = dict(source), "The recipe"
     else:
-        path = _locate(str(source), catalog)
+        path = locate_recipe(str(source), catalog)
         document, where = read_document(path), str(path)
     keys = [str(key).strip().lower() for key in document]
     if repeated := [key for key, count in Counter(keys).items() if count > 1]:
@@ -47,7 +47,7 @@ def read_recipe(source: Any, catalog: Catalog) -> tuple[Reading, Provenance | No
     return reading, None
 
 
-def _locate(source: str, catalog: Catalog) -> Path:
+def locate_recipe(source: str, catalog: Catalog) -> Path:
     manifests = [packer.manifest for packer in catalog.working("packer")]
     # A quantized model's files, from the one that says most about how it was made.
     candidates = [

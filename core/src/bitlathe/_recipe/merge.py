@@ -10,18 +10,20 @@ from typing import Any
 
 from bitlathe._plugins.discovery import PASSING_KINDS, Catalog, Plugin
 from bitlathe._plugins.selection import bystanders
-from bitlathe._recipe.files import read_recipe
+from bitlathe._recipe.files import locate_recipe, read_recipe
+from bitlathe._recipe.places import public_name, recall
 from bitlathe._recipe.record import PYTHON_DATA, Provenance
 from bitlathe._recipe.settings import (
     BEST_EFFORT_ALGORITHM,
     DEFAULT_ALGORITHM,
     DEFAULT_ALLOCATOR,
     DEFAULT_FORMAT,
+    PREFERRED_ALGORITHMS,
     Settings,
 )
 from bitlathe._text import flag
-from bitlathe.contracts import Reading, Recipe, Rule
-from bitlathe.errors import RecipeError
+from bitlathe.contracts import DataSource, Reading, Recipe, Rule
+from bitlathe.errors import DataError, RecipeError
 from bitlathe.manifest import Capabilities, Options
 
 _DATASET_FIELDS = ("dataset", "dataset_config", "dataset_split", "dataset_column")
@@ -42,6 +44,30 @@ class Request:
     notes: list[str]
     repeats: Provenance | None
     """The earlier run whose record is the recipe."""
+    recipe_file: Path | None
+
+    @property
+    def data(self) -> DataSource:
+        recipe, source = self.recipe, self.settings.dataset
+        if source is None:
+            source = self._recorded_data()
+        return DataSource(
+            source, recipe.dataset_config, recipe.dataset_split, recipe.dataset_column
+        )
+
+    @property
+    def inputs(self) -> list[Path]:
+        """The user's own files that the run reads."""
+        dataset = self.recipe.dataset
+        return [Path(path) for path in (self.recipe_file, dataset) if path and os.path.exists(path)]
+
+    def _recorded_data(self) -> str | None:
+        name = self.recipe.dataset
+        if name == PYTHON_DATA:
+            raise DataError("The recipe's data was given in Python: pass it again as the dataset.")
+        if self.repeats and name and name.startswith(("./", "/")) and not os.path.exists(name):
+            raise DataError(f"The recipe's data, {name}, is not here: pass it as --dataset.")
+        return name
 
     @property
     def formats(self) -> list[Capabilities]:
@@ -61,10 +87,14 @@ def make_request(keywords: Mapping[str, Any], catalog: Catalog) -> Request:
         if isinstance(given.get(name), str):
             given[name] = [given[name]]
     settings = _expand_preset(Settings.parse(given, "Option"))
-    reading, repeats = Reading(Recipe()), None
+    reading, repeats, recipe_file = Reading(Recipe()), None, None
+    if isinstance(settings.recipe, str | os.PathLike):
+        recipe_file = locate_recipe(str(settings.recipe), catalog)
     if settings.recipe is not None:
-        reading, repeats = read_recipe(settings.recipe, catalog)
+        reading, repeats = read_recipe(recipe_file or settings.recipe, catalog)
     stored, notes = reading.recipe, list(reading.notes)
+    if repeats and stored.dataset and (places := recall(stored.dataset, repeats.data_digest)):
+        stored = stored.model_copy(update={"dataset": describe_dataset(places[0])})
 
     name = settings.algo or stored.algorithm or _default_algorithm(settings, options, catalog)
     algorithm = catalog.get("algorithm", name)
@@ -72,7 +102,7 @@ def make_request(keywords: Mapping[str, Any], catalog: Catalog) -> Request:
     if algorithm.manifest.calibration == "none" and not settings.has_budget:
         _refuse_calibration_flags(settings, algorithm)
     preset = algorithm.manifest.efforts.get(settings.effort, {})
-    resolved = _resolve_options(algorithm, stored.options, {**preset, **options})
+    resolved = _resolve_options(algorithm, stored, {**preset, **options})
 
     own_observer = algorithm.manifest.observer
     if callable(own_observer):
@@ -84,25 +114,37 @@ def make_request(keywords: Mapping[str, Any], catalog: Catalog) -> Request:
     passing: dict[str, Any] = {}
     for plugin in [*packers, *helpers]:
         owner = passing if plugin.kind in PASSING_KINDS else resolved
-        owner |= _resolve_options(plugin, stored.options, options)
+        owner |= _resolve_options(plugin, stored, options)
     refuse_stray_options(options, catalog, [algorithm, *packers, *helpers])
-    if dropped := sorted(stored.options.keys() - resolved.keys()):
-        notes.append(f"No selected plugin takes these options of the recipe: {', '.join(dropped)}.")
+    taken = {name for p in [algorithm, *packers, *helpers] for name in _written_for(p, stored)}
+    if dropped := sorted(stored.options.keys() - taken):
+        notes.append(f"These options of the recipe are for other plugins: {', '.join(dropped)}.")
 
     names = {"algorithm": algorithm.name, "observer": observer.name}
     names["format"] = ",".join(packer.name for packer in packers)
     recipe = Recipe.parse(_override(stored, settings) | names | {"options": resolved}, "Option")
     everything = passing | resolved
-    return Request(settings, recipe, algorithm, packers, helpers, everything, notes, repeats)
+    return Request(
+        settings, recipe, algorithm, packers, helpers, everything, notes, repeats, recipe_file
+    )
 
 
 def _default_algorithm(settings: Settings, options: Mapping[str, Any], catalog: Catalog) -> str:
-    """The default, unless the options given, such as --iters, fit just one other algorithm."""
+    """The default, unless the options given, such as --iters, belong to another algorithm."""
     default = BEST_EFFORT_ALGORITHM if settings.effort == "best" else DEFAULT_ALGORITHM
-    fields = {p.name: p.manifest.options.model_fields.keys() for p in catalog.working("algorithm")}
-    asked = {name for name in options if any(name in own for own in fields.values())}
-    fitting = [name for name, own in fields.items() if asked <= own]
-    return fitting[0] if asked and len(fitting) == 1 else default
+    algorithms = {plugin.name: plugin.option_names for plugin in catalog.working("algorithm")}
+    preferred = [name for name in (default, *PREFERRED_ALGORITHMS) if name in algorithms]
+    # Installing an algorithm must not change what a command means that worked without it.
+    asked = {option for name in preferred for option in algorithms[name] if option in options}
+    for option in options:
+        owners = {p.kind for p in catalog.plugins if not p.fault and option in p.option_names}
+        if owners == {"algorithm"}:
+            asked.add(option)
+    if not asked:
+        return default
+    fitting = [name for name, own in algorithms.items() if asked <= own]
+    only = fitting[0] if len(fitting) == 1 else default
+    return next((name for name in preferred if name in fitting), only)
 
 
 def _expand_preset(settings: Settings) -> Settings:
@@ -130,8 +172,10 @@ def _override(stored: Recipe, settings: Settings) -> dict[str, Any]:
     flags = {name: value for name, value in flags.items() if value is not None}
     fields = dict(stored)
     if "dataset" in flags:
-        fields |= dict.fromkeys(_DATASET_FIELDS)
         flags["dataset"] = describe_dataset(flags["dataset"])
+        # The recipe's own file, from another place, keeps its column and split.
+        if public_name(flags["dataset"]) != public_name(stored.dataset or ""):
+            fields |= dict.fromkeys(_DATASET_FIELDS)
     if settings.effort:
         fields["nsamples"] = None
     # A flag such as --group-size holds for every layer, also where the file says otherwise.
@@ -169,14 +213,20 @@ def _layer_rule(text: str) -> Rule:
     )
 
 
-def _resolve_options(
-    plugin: Plugin, stored: Mapping[str, Any], given: Mapping[str, Any]
-) -> dict[str, Any]:
+def _resolve_options(plugin: Plugin, stored: Recipe, given: Mapping[str, Any]) -> dict[str, Any]:
     model: type[Options] = plugin.manifest.options
-    own = [
-        {k: v for k, v in source.items() if k in model.model_fields} for source in (stored, given)
-    ]
-    return model.parse(model.override(*own), f"The {plugin}").model_dump(mode="json")
+    own = {name: value for name, value in given.items() if name in plugin.option_names}
+    merged = model.override(_written_for(plugin, stored), own)
+    return model.parse(merged, f"The {plugin}").model_dump(mode="json")
+
+
+def _written_for(plugin: Plugin, recipe: Recipe) -> dict[str, Any]:
+    """The recipe's options for `plugin`. Those for a rival of its kind mean something else."""
+    chosen = {"algorithm": recipe.algorithm, "observer": recipe.observer, "packer": recipe.format}
+    names = chosen.get(plugin.kind)
+    if names and plugin.name.lower() not in names.lower().split(","):
+        return {}
+    return {name: value for name, value in recipe.options.items() if name in plugin.option_names}
 
 
 def _refuse_calibration_flags(settings: Settings, algorithm: Plugin) -> None:

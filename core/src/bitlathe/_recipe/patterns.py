@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 
 import regex
@@ -14,6 +14,9 @@ MAX_PATTERN_LENGTH = 10_000
 MAX_REPEATS = 1_000
 MAX_SECONDS_PER_PATTERN = 2.0
 MAX_SECONDS_IN_ALL = 60.0
+_SECONDS_PER_NAME = 1e-4
+# Lookarounds, possessive repeats, and whatever can match a line break or the end of a whole text.
+_SEES_PAST_A_LINE = regex.compile(r"\(\?[^:]|[*+?}]\+|\[\^|\\[^d.\-_w]")
 
 
 class LayerIndex:
@@ -31,7 +34,9 @@ class LayerIndex:
             if layer.block:
                 ending = layer.name.removeprefix(lists[0])
                 self._by_name |= {prefix + ending: layer for prefix in lists}
-        self._deadline = time.monotonic() + MAX_SECONDS_IN_ALL
+        self._lines = "".join(f"{name}\n" for name in self._by_name)
+        # By the processor's clock, so that a busy machine refuses no recipe.
+        self._deadline = time.process_time() + MAX_SECONDS_IN_ALL
 
     def find(self, rule: Rule) -> list[LayerSpec]:
         text = rule.pattern
@@ -64,21 +69,35 @@ class LayerIndex:
             )
         # To a search, a leading .* adds nothing but quadratic time.
         expression = regex.sub(r"^\.\*(?![?+*{])", "", expression)
-        deadline = min(time.monotonic() + MAX_SECONDS_PER_PATTERN, self._deadline)
+        allowed = MAX_SECONDS_PER_PATTERN + _SECONDS_PER_NAME * len(self._by_name)
+        deadline = min(time.process_time() + allowed, self._deadline)
         try:
-            search = regex.compile(expression).search
-            return [
-                layer
-                for name, layer in self._by_name.items()
-                if search(name, timeout=max(deadline - time.monotonic(), 1e-9))
-            ]
+            return [self._by_name[name] for name in self._matching(expression, deadline)]
         except TimeoutError:
             raise RecipeError(
-                f"Matching {shown!r:.80} went past the limit of {MAX_SECONDS_PER_PATTERN:.0f} s "
+                f"Matching {shown!r:.80} went past the limit of {allowed:.0f} s "
                 f"for a pattern, or {MAX_SECONDS_IN_ALL:.0f} s for all."
             ) from None
         except (regex.error, RecursionError, ValueError, KeyError, OverflowError) as error:
             raise RecipeError(f"The pattern {shown!r:.80} is not a valid regex: {error}.") from None
+
+    def _matching(self, expression: str, deadline: float) -> Iterator[str]:
+        def left() -> float:
+            return max(deadline - time.process_time(), 1e-9)
+
+        if _SEES_PAST_A_LINE.search(expression):
+            search = regex.compile(expression).search
+            yield from (name for name in self._by_name if search(name, timeout=left()))
+            return
+        # One search through all names is far quicker than one for each.
+        lines, position = self._lines, 0
+        search = regex.compile(expression, regex.MULTILINE).search
+        while position < len(lines) and (match := search(lines, position, timeout=left())):
+            if match.start() == len(lines):
+                return
+            start = lines.rfind("\n", 0, match.start()) + 1
+            position = lines.index("\n", start) + 1
+            yield lines[start : position - 1]
 
 
 def _segments_regex(pattern: str) -> str:

@@ -9,13 +9,14 @@ from pydantic import Field
 
 from bitlathe._model.files import read_json
 from bitlathe._plugins.discovery import PASSING_KINDS, Plugin
+from bitlathe._recipe.places import public_name, recall
 from bitlathe.contracts import Recipe
 from bitlathe.errors import RecipeError
 from bitlathe.manifest import Options
 
 RECORD_FILE = "bitlathe.json"
 VERSION_KEY = "bitlathe_record"
-RECORD_VERSION = 1
+RECORD_VERSION = 2
 PYTHON_DATA = "<rows given in Python>"
 
 
@@ -35,6 +36,13 @@ class Provenance(Options):
     device: str
     versions: dict[str, str]
 
+    @property
+    def is_folder(self) -> bool:
+        return (self.revision or "").startswith("sha256:")
+
+    def source_folders(self) -> list[Path]:
+        return recall(self.source, self.revision) if self.source and self.is_folder else []
+
 
 class Report(Options):
     quantized_share: float
@@ -49,14 +57,23 @@ class Record(Options):
     provenance: Provenance
     report: Report
     files: list[str] = Field(default_factory=list)
-    """What the run wrote, and so what replacing this output removes."""
+    """What the run wrote, apart from the weights."""
+    digests: dict[str, str] = Field(default_factory=dict)
+    """Each file's SHA-256, by which replacing this output tells what the user has changed."""
+
+    def without_paths(self) -> "Record":
+        source, dataset = self.provenance.source, self.recipe.dataset
+        provenance = self.provenance.model_copy(update={"source": source and public_name(source)})
+        recipe = self.recipe.model_copy(update={"dataset": dataset and public_name(dataset)})
+        return self.model_copy(update={"provenance": provenance, "recipe": recipe})
 
 
 def parse_record(document: Mapping[str, Any], where: str) -> Record:
-    if document.get(VERSION_KEY) not in (RECORD_VERSION, str(RECORD_VERSION)):
+    # Each version has only added fields, which have defaults.
+    if str(document.get(VERSION_KEY)) not in map(str, range(1, RECORD_VERSION + 1)):
         raise RecipeError(
             f"{where} has format version {document.get(VERSION_KEY)!r}, and this bitlathe reads "
-            f"{RECORD_VERSION}; upgrade bitlathe."
+            f"up to {RECORD_VERSION}; upgrade bitlathe."
         )
     return Record.parse(document, where)
 

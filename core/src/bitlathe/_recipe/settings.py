@@ -8,6 +8,8 @@ from bitlathe.manifest import Options
 
 DEFAULT_ALGORITHM = "lathe"
 BEST_EFFORT_ALGORITHM = "autoround"
+PREFERRED_ALGORITHMS = ("lathe", "autoround", "gptq")
+"""Where several algorithms have an option, it selects the first of these that does."""
 DEFAULT_FORMAT = "auto_round"
 DEFAULT_ALLOCATOR = "fisher"
 DEFAULT_RUNTIMES = ("transformers", "vLLM")

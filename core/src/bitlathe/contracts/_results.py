@@ -5,6 +5,15 @@ from pathlib import Path
 
 from bitlathe.contracts._plan import Plan, Runtime
 
+_RUINOUS_KL = 1.5
+_RUINOUS_AGREEMENT = 0.35
+_VERDICTS = [
+    (0.02, "practically the same as the source"),
+    (0.15, "close to the source"),
+    (0.5, "noticeably worse than the source"),
+    (_RUINOUS_KL, "much worse than the source"),
+]
+
 
 @dataclass(frozen=True)
 class Result:
@@ -23,6 +32,8 @@ class Result:
     """Time by phase. Blocks that an earlier attempt finished count with the time they took."""
     others: tuple["Result", ...] = ()
     """The other formats, if the run wrote several."""
+    quality: "Quality | None" = None
+    """On held-out text, if a listener scored the checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +46,18 @@ class Quality:
     top1_agreement: float
     block_errors: dict[str, float]
     """After each block, how far the hidden state is from the source's, as a share of its norm."""
+
+    @property
+    def is_ruined(self) -> bool:
+        # Written so that a NaN counts as ruin.
+        return not (self.kl_divergence < _RUINOUS_KL and self.top1_agreement > _RUINOUS_AGREEMENT)
+
+    @property
+    def verdict(self) -> str:
+        """What the figures mean, in words."""
+        if self.is_ruined:
+            return "ruined: it no longer behaves like the source"
+        return next(words for limit, words in _VERDICTS if self.kl_divergence < limit)
 
 
 @dataclass(frozen=True)

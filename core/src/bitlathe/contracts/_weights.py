@@ -7,6 +7,11 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+_FLOAT16_TINIEST = 2.0**-24
+_FLOAT16_COARSE = 1e-5
+# Weights divided by it stay far from overflowing float32.
+_TINIEST = 2.0**-60
+
 
 @dataclass(frozen=True)
 class Scheme:
@@ -60,15 +65,20 @@ class GridLimits:
     @property
     def scale_range(self) -> tuple[float, float]:
         """The smallest and the largest magnitude of a scale."""
-        if self.also_float16 and self.scale_dtype != torch.float16:
-            return 1e-5, 2.0**15
-        return 1e-5 if self.scale_dtype == torch.float16 else 1e-8, torch.finfo(
-            self.scale_dtype
-        ).max
+        if self.scale_dtype == torch.float16:
+            return _FLOAT16_TINIEST, torch.finfo(torch.float16).max
+        if self.also_float16:
+            return _FLOAT16_TINIEST, 2.0**15
+        return _TINIEST, torch.finfo(self.scale_dtype).max
 
     def round_scales(self, scales: Tensor) -> Tensor:
         """Round to the stored type, keeping the sign and staying clear of zero and infinity."""
-        magnitude = scales.abs().clamp(*self.scale_range)
+        tiniest, largest = self.scale_range
+        magnitude = scales.abs().float().clamp(tiniest, largest)
+        if tiniest == _FLOAT16_TINIEST:
+            # Down here float16 is so coarse that rounding down would clip much of a group.
+            rounded_up = (magnitude / tiniest).ceil() * tiniest
+            magnitude = torch.where(magnitude < _FLOAT16_COARSE, rounded_up, magnitude)
         return torch.where(scales < 0, -magnitude, magnitude).to(self.scale_dtype).float()
 
     def cover(self, low: Tensor, high: Tensor, scheme: Scheme) -> Grid:

@@ -101,7 +101,10 @@ def _its_checkpoints_read_back_whole(bench: Bench) -> None:
         require(found.keys() == extremes.results.keys(), f"with {options} it reads other layers")
         for name, weight in extremes.results.items():
             require(same_weight(found[name], weight), f"with {options} it reads {name} differently")
-        bitlathe.load(result.output, device="cpu")
+        loaded = bitlathe.load(result.output, device="cpu")
+        for name, weight in extremes.results.items():
+            decoded = loaded.get_submodule(name).weight
+            require(decoded.equal(weight.dequantize()), f"it decodes {name} to other values")
 
 
 PACKER = [_every_declared_scheme_unpacks_exactly, _its_checkpoints_read_back_whole]

@@ -14,7 +14,7 @@ from bitlathe.hooks import hookimpl
 from bitlathe.testing._bench import Bench, contents, divergence, require
 
 # Clipping and tuning trade one error for another, so some slack is no fault.
-_SLACK = 2
+_SLACK = 1.3
 
 
 class _Witness:

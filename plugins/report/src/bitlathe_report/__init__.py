@@ -18,4 +18,5 @@ MANIFEST = ListenerManifest(
     implementation="bitlathe_report._listener:Report",
     options=ReportOptions,
     files=(DATA_FILE, PAGE_FILE, CARD_FILE, SOURCE_CARD_FILE),
+    timed_files=(DATA_FILE, PAGE_FILE),
 )

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import bitlathe
-from bitlathe.contracts import Result
+from bitlathe.contracts import Quality, Result
 from bitlathe.hooks import hookimpl
 from bitlathe_report import CARD_FILE, DATA_FILE, PAGE_FILE, SOURCE_CARD_FILE, ReportOptions
 from bitlathe_report._card import model_card
@@ -24,11 +24,11 @@ class Report:
     @hookimpl
     def bitlathe_checkpoint_staged(
         self, result: Result, folder: Path, trust_remote_code: bool, disabled: list[str]
-    ) -> None:
+    ) -> Quality | None:
         started = time.monotonic()
         quality, gap = self._score(result, folder, trust_remote_code, disabled)
         report = _document(result)
-        report |= {"quality": quality, "quality_missing": gap}
+        report |= {"quality": quality and asdict(quality), "quality_missing": gap}
         if quality:
             report["seconds"]["evaluate"] = time.monotonic() - started
 
@@ -42,11 +42,13 @@ class Report:
             CARD_FILE: model_card(report, result, source_card),
         }
         for name, text in texts.items():
-            (folder / name).write_text(text, encoding="utf-8")
+            # A file's name need not be UTF-8.
+            (folder / name).write_text(text, encoding="utf-8", errors="replace")
+        return quality
 
     def _score(
         self, result: Result, folder: Path, trust_remote_code: bool, disabled: list[str]
-    ) -> tuple[dict[str, Any] | None, str | None]:
+    ) -> tuple[Quality | None, str | None]:
         """The held-out quality, or else why there is none."""
         count = self.options.report_samples
         if count is None:
@@ -56,6 +58,7 @@ class Report:
         try:
             quality = bitlathe.evaluate(
                 folder,
+                source=result.source if _is_path(result.source) else None,
                 nsamples=count,
                 device=str(result.plan.device),
                 trust_remote_code=trust_remote_code,
@@ -66,21 +69,24 @@ class Report:
             reason = str(error).rstrip(".")
             warnings.warn(f"The report has no held-out quality: {reason}.", stacklevel=1)
             return None, f"scoring failed with a {type(error).__name__}"
-        return asdict(quality), None
+        return quality, None
+
+
+def _is_path(source: str | None) -> bool:
+    return source is not None and Path(source).is_absolute()
 
 
 def _document(result: Result) -> dict[str, Any]:
     plan, source = result.plan, result.source
     # Reports get published, and a folder's path is nobody's business.
-    is_folder = source is not None and Path(source).is_absolute()
     recipe = plan.recipe.model_dump(mode="json")
-    if recipe["dataset"] and Path(recipe["dataset"]).is_absolute():
+    if _is_path(recipe["dataset"]):
         recipe["dataset"] = Path(recipe["dataset"]).name
     sizes = ("source_bytes", "output_bytes", "bits_per_weight", "quantized_share")
     return {
         "bitlathe_report": REPORT_VERSION,
         "model": Path(source or plan.model).name,
-        "hub_id": None if is_folder else source,
+        "hub_id": None if _is_path(source) else source,
         "format": result.format,
         "recipe": recipe,
         "calibration_tokens": result.calibration_tokens,
