@@ -25,7 +25,7 @@ from bitlathe_gguf._container import SUFFIX
 from bitlathe_gguf._tokenizer import Vocabulary
 
 _FLOAT = 16
-# Generous, so that a size budget holds. The tokenizer is not at hand when a run is planned.
+# Generous, so that a size budget holds. The tokenizer may not be at hand when a run is planned.
 _METADATA_BYTES, _BYTES_PER_TOKEN = 32_000, 64
 
 
@@ -40,15 +40,26 @@ class _Config(Dialect):
 @dataclass(eq=False)
 class Gguf:
     options: GgufOptions
+    _tokenizer_notes: list[str] | None = None
 
     def _rounds_tables(self, plan: Plan) -> bool:
         if plan.exact and self.options.gguf_embeddings == "q8_0":
             raise RecipeError("--gguf-embeddings q8_0 rounds weights: pass --lossy to accept that.")
         return not plan.exact and self.options.gguf_embeddings != "float"
 
+    def _check_tokenizer(self, plan: Plan) -> None:
+        """The container is written last, and what it cannot hold should show before any work."""
+        if self._tokenizer_notes is None:
+            vocabulary = Vocabulary(plan.source_folder, plan.layout.model.config.vocab_size)
+            self._tokenizer_notes = vocabulary.end_tokens.notes
+        plan.notes += [note for note in self._tokenizer_notes if note not in plan.notes]
+
     @hookimpl
     def bitlathe_write_config(self, plan: Plan) -> dict[str, Any]:
         _architecture.require_supported(plan)
+        # A Hub model's tokenizer is not downloaded until the run starts.
+        if Path(plan.model).is_dir():
+            self._check_tokenizer(plan)
         config, main = plan.layout.model.config, plan.main_scheme
         if self._rounds_tables(plan):
             plan.notes.append("The embeddings and a float output layer are stored as Q8_0.")
@@ -97,10 +108,10 @@ class Gguf:
     def bitlathe_check_runtimes(self) -> list[Runtime]:
         return [Runtime("llama.cpp", None, "llama-cli -m {shell_folder}/model.gguf")]
 
-    @hookimpl
+    # First, so that listeners show the plan with the notes that this adds.
+    @hookimpl(tryfirst=True)
     def bitlathe_run_started(self, plan: Plan) -> None:
-        # The container is written last, and a tokenizer that it cannot hold should show now.
-        Vocabulary(plan.source_folder, plan.layout.model.config.vocab_size)
+        self._check_tokenizer(plan)
 
     @hookimpl
     def bitlathe_measure_container(self, plan: Plan, specs: Mapping[str, TensorSpec]) -> int:

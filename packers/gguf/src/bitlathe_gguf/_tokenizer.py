@@ -10,6 +10,7 @@ import gguf
 from transformers import AutoTokenizer
 
 from bitlathe.errors import ModelError
+from bitlathe_gguf._end_tokens import assign_roles
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _CASED_WORDS = (
@@ -17,6 +18,8 @@ _CASED_WORDS = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
 )
 _SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+# llama.cpp refuses a file without merges. This one never applies: no byte is spelt so.
+_IDLE_MERGE = "\N{SNOWMAN} \N{SNOWMAN}"
 # llama.cpp has its ways of splitting text built in, and knows them by name.
 SPLITTERS = {
     ("ByteLevel",): "gpt-2",
@@ -37,7 +40,7 @@ class Vocabulary:
                 f"GGUF needs the model's tokenizer, which fails to load: {error}"
             ) from error
         model = self._layout["model"]
-        self._size, self._is_sentencepiece = size, bool(model.get("byte_fallback"))
+        self._is_sentencepiece = bool(model.get("byte_fallback"))
         self._splitter = SPLITTERS.get(steps := tuple(_steps(self._layout["pre_tokenizer"])))
         normalizer = self._layout["normalizer"] or {}
         changes = {step["type"] for step in normalizer.get("normalizers", [normalizer]) if step}
@@ -52,13 +55,15 @@ class Vocabulary:
             )
         if len(self._tokenizer) > size:
             raise ModelError(f"The tokenizer has more tokens than the model's {size} embeddings.")
+        self._by_id = {number: token for token, number in self._tokenizer.get_vocab().items()}
+        self._tokens = [self._by_id.get(number, f"[PAD{number}]") for number in range(size)]
+        eos = self._tokenizer.eos_token_id
+        self.end_tokens = assign_roles(folder, eos, dict(enumerate(self._tokens)))
 
     def describe(self, writer: gguf.GGUFWriter) -> None:
-        tokenizer = self._tokenizer
-        by_id = {number: token for token, number in tokenizer.get_vocab().items()}
-        tokens = [by_id.get(number, f"[PAD{number}]") for number in range(self._size)]
+        tokenizer, tokens = self._tokenizer, self._tokens
         writer.add_token_list(tokens)
-        writer.add_token_types(self._types(tokens, by_id))
+        writer.add_token_types(self._types())
         merges = [
             m.split(" ") if isinstance(m, str) else m for m in self._layout["model"]["merges"]
         ]
@@ -71,10 +76,12 @@ class Vocabulary:
         else:
             writer.add_tokenizer_model("gpt2")
             writer.add_tokenizer_pre(self._splitter)
-            writer.add_token_merges([" ".join(pair) for pair in merges])
-        for role in ("bos", "eos", "unk", "pad"):
+            writer.add_token_merges([" ".join(pair) for pair in merges] or [_IDLE_MERGE])
+        for role in ("bos", "unk", "pad"):
             if (number := getattr(tokenizer, f"{role}_token_id")) is not None:
                 getattr(writer, f"add_{role}_token_id")(number)
+        for role, number in self.end_tokens.by_role.items():
+            getattr(writer, f"add_{role}_token_id")(number)
         ids = tokenizer("a").input_ids
         writer.add_add_bos_token(ids[0] == tokenizer.bos_token_id)
         writer.add_add_eos_token(ids[-1] == tokenizer.eos_token_id)
@@ -83,11 +90,11 @@ class Vocabulary:
         elif template:
             writer.add_chat_template(template)
 
-    def _types(self, tokens: list[str], by_id: dict[int, str]) -> list[int]:
+    def _types(self) -> list[int]:
         kinds, types = gguf.TokenType, []
         added = {token["id"]: token["special"] for token in self._layout["added_tokens"]}
-        for number, token in enumerate(tokens):
-            if number not in by_id:
+        for number, token in enumerate(self._tokens):
+            if number not in self._by_id:
                 types.append(kinds.UNUSED)
             elif self._is_sentencepiece and token == self._layout["model"]["unk_token"]:
                 types.append(kinds.UNKNOWN)
