@@ -1,6 +1,7 @@
 """Other tools' configs keep their meaning."""
 
 import json
+import re
 
 import configs
 import pytest
@@ -16,6 +17,13 @@ WIDE = {"hidden_size": 128, "num_attention_heads": 4}
 WIDE_MOE = {**WIDE, "moe_intermediate_size": 128}
 EXPERTS = [f"mlp.experts.{e}.{x}_proj" for e in range(4) for x in ("gate", "up", "down")]
 GPTQ = {"bits": 4, "group_size": 32, "quant_method": "gptq"}
+AWQ = {"quant_method": "awq"}
+TUNED = {"autoround_version": "0.4.1"}
+BLOCKS = {"block_name_to_quantize": "model.layers"}
+
+
+def one_group(**weights):
+    return {"config_groups": {"g": group(["re:.*mlp"], **weights)}}
 
 
 def schemes(model, recipe, **options):
@@ -203,6 +211,7 @@ def test_both_spellings_of_a_multimodal_name(prefix, saved):
     ("recipe", "cause"),
     [
         (AUTO_ROUND | {"data_type": "mx_fp"}, "float types"),
+        (AUTO_ROUND | {"group_size": 0}, "group_size"),
         (AUTO_ROUND | {"act_bits": 8}, "activations"),
         (AUTO_ROUND | {"static_kv_dtype": "fp8"}, "static_kv_dtype"),
         (AUTO_ROUND | {"transform_config": {"hadamard": 32}}, "transform_config"),
@@ -269,3 +278,100 @@ def test_an_output_repeats_its_run_to_the_byte(options, llama, run, tmp_path):
 def test_data_given_in_python_must_be_given_again(llama, run):
     with pytest.raises(DataError, match="given in Python"):
         run(llama, recipe=run(llama, algo="gptq").output)
+
+
+def test_only_the_unused_keys_of_meta_are_named(llama):
+    meta = {"damp_percent": 0.05, "true_sequential": False, "quantizer": ["gptqmodel:5.0.0"]}
+    plan = bitlathe.plan(llama, recipe=GPTQ | {"meta": meta, "damp_percent": None})
+    assert plan.recipe.options.items() >= {"damp": 0.05, "true_sequential": False}.items()
+    assert plan.notes == ["In meta: Keys with no effect here: quantizer."]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "key", "value"),
+    [
+        (GPTQ, "meta", {"damp_percent": 0.05}),
+        (GPTQ, "meta", {"static_groups": True, "mse": 2.4}),
+        (GPTQ, "autoround_version", "0.4.1"),
+        ({"bits": 4, "group_size": 32}, "quant_method", "awq"),
+    ],
+    ids=str,
+)
+def test_a_key_that_has_an_effect_is_not_said_to_have_none(recipe, key, value, llama):
+    without, plan = (
+        bitlathe.plan(llama, recipe=each, group_size=32) for each in (recipe, recipe | {key: value})
+    )
+    assert plan.recipe != without.recipe
+    assert not any(key in note and "no effect" in note for note in plan.notes)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "addition", "note"),
+    [
+        (GPTQ, {"static_groups": True}, "static_groups has no effect"),
+        (GPTQ | {"desc_act": True}, {"act_group_aware": True}, "act_group_aware has no effect"),
+        (GPTQ | {"checkpoint_format": "gptq"}, {"format": "gptq_v2"}, "format has no effect"),
+        (GPTQ | {"damp_percent": 0.1}, {"meta": {"damp_percent": 0.2}}, "In meta: .*damp_percent"),
+        (GPTQ | {"mse": 2}, {"mse": 3}, "mse .*whatever its value"),
+        (GPTQ | {"dynamic": {".*": {}}}, {"dynamic": {".*": {"mse": 2}}}, "In dynamic: .*mse"),
+        (AWQ | {"w_bit": 4}, {"bits": 8}, "bits has no effect"),
+        (AWQ | {"q_group_size": 32}, {"group_size": 64}, "group_size has no effect"),
+        (AUTO_ROUND | {"batch_size": 2}, {"train_bs": 4}, "train_bs has no effect"),
+        (AUTO_ROUND | BLOCKS, {"quant_block_list": ["x"]}, "quant_block_list has no effect"),
+        (
+            AUTO_ROUND | {"extra_config": {"mlp": {}}},
+            {"extra_config": {"mlp": {"scale_dtype": "float32"}}},
+            "In extra_config: .*scale_dtype",
+        ),
+        (
+            AUTO_ROUND | {"sym": False},
+            {"packing_format": "auto_round:auto_gptq"},
+            "packing_format has no effect",
+        ),
+        (TUNED | GPTQ, {"packing_format": "auto_round"}, "packing_format has no effect"),
+        (TUNED | AWQ, {"zero_point": True}, ".*no effect here: zero_point"),
+        (
+            TUNED | GPTQ | {"modules_in_block_to_quantize": [MLP]},
+            BLOCKS,
+            "block_name_to_quantize has no effect",
+        ),
+        (
+            TUNED | GPTQ | {"dynamic": {".*": {}}},
+            {"dynamic": {".*": {"mse": 2}}},
+            "In dynamic: .*mse",
+        ),
+        (
+            modifier(scheme={"W4A16": ["re:.*mlp"]}),
+            modifier(scheme={"W4A16": ["re:.*mlp"]}, targets=["Linear"]),
+            "The modifier's own targets have no effect",
+        ),
+        (
+            modifier("QuantizationModifier", **one_group()),
+            modifier("QuantizationModifier", **one_group(actorder="weight")),
+            "actorder has no effect",
+        ),
+        (modifier(**one_group()), modifier(**one_group(block_size=8)), "In weights: .*block_size"),
+        (one_group(), one_group(observer="minmax"), "observer has no effect"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_key_that_has_no_effect_is_named(recipe, addition, note, llama):
+    without, plan = (
+        bitlathe.plan(llama, recipe=each, group_size=32) for each in (recipe, recipe | addition)
+    )
+    assert plan.recipe == without.recipe
+    assert any(re.match(note, line) for line in plan.notes), plan.notes
+
+
+@pytest.mark.parametrize("format", ["auto_round", "auto_gptq", "compressed_tensors"])
+def test_static_act_order_makes_a_dynamic_recipe_portable(format, llama):
+    options = {"recipe": configs.dynamic_act_order(2), "group_size": 32}
+    assert any("--actorder static" in note for note in bitlathe.plan(llama, **options).notes)
+    plan = bitlathe.plan(llama, actorder="static", format=format, **options)
+    assert not any(runtime.refusal for runtime in plan.runtimes)
+
+
+def test_enable_alg_ext_runs_as_the_flag_that_its_note_names(llama):
+    plan = bitlathe.plan(llama, recipe=AUTO_ROUND | {"enable_alg_ext": True}, group_size=32)
+    by_flag = bitlathe.plan(llama, recipe=AUTO_ROUND, warm_start=True, group_size=32)
+    assert "--warm-start" in plan.notes[0] and plan.recipe == by_flag.recipe

@@ -12,6 +12,7 @@ _WHERE = "in its AWQ settings"
 
 
 class _Config(Dialect):
+    quant_method: str = "awq"
     bits: int = 4
     w_bit: int | None = None
     group_size: int = 128
@@ -23,7 +24,7 @@ class _Config(Dialect):
     modules_to_not_convert: list[str] | None = None
 
     inert: ClassVar = {
-        *("quant_method", "backend", "do_fuse", "fuse_max_seq_len", "modules_to_fuse", "meta"),
+        *("backend", "do_fuse", "fuse_max_seq_len", "modules_to_fuse", "meta"),
         *("exllama_config", "pack_dtype", "sym", "method"),
     }
     unsupported: ClassVar = {"desc_act": "act-order", "dynamic": "schemes for single layers"}
@@ -41,6 +42,10 @@ def read(document: Mapping[str, Any]) -> Reading:
         *Dialect.settle([config]),
         "The config gives the format and the scheme. AWQ's own scale search is not run.",
     ]
+    for key, older in (("bits", "w_bit"), ("group_size", "q_group_size")):
+        differs = getattr(config, older) not in (None, getattr(config, key))
+        if differs and key in config.model_fields_set:
+            notes.append(f"{key} has no effect beside {older}.")
     # Readers take an entry as any part of a name, and newer ones respect the dots.
     spared = [rf"(?:^|\.){re.escape(name)}(?:\.|$)" for name in config.modules_to_not_convert or ()]
     fields = {

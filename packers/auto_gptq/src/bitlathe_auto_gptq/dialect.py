@@ -63,16 +63,19 @@ def zero_offset(config: Mapping[str, Any]) -> int:
 
 
 def read(document: Mapping[str, Any]) -> Reading:
-    meta = document.get("meta")  # where GPTQModel keeps the algorithm's settings
-    lifted = {k: meta[k] for k in _ALGORITHM_KEYS if k in meta} if isinstance(meta, dict) else {}
-    config = _Config.parse({**lifted, **document}, "in its GPTQ settings")
-    notes = Dialect.settle([config, *config.dynamic.values()])
+    settings, idle_meta = _lift_meta(document)
+    config = _Config.parse(settings, "in its GPTQ settings")
+    notes = _notes_on_keys(config)
+    if idle_meta:
+        notes.append(f"In meta: Keys with no effect here: {', '.join(idle_meta)}.")
     order = "none"
     if config.desc_act:
         order = "static" if config.static_groups else "dynamic"
     elif config.act_group_aware:
         order = "static"
         notes.append("act_group_aware runs as static act-order, which has the same layout.")
+    if config.mse:
+        notes.append("mse selects the mse observer, whatever its value.")
     scope = _scope(config)
     fields = {
         "algorithm": "gptq",
@@ -93,6 +96,35 @@ def read(document: Mapping[str, Any]) -> Reading:
         "lm_head": config.lm_head,
     }
     return Reading(Recipe.parse(fields, "in its GPTQ settings"), notes, regroups=config.desc_act)
+
+
+def _lift_meta(document: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """GPTQModel keeps the algorithm's settings in `meta`. Also returns its keys that go unused."""
+    settings = dict(document)
+    if not isinstance(settings.get("meta"), dict):
+        return settings, []
+    idle = []
+    for key, value in settings.pop("meta").items():
+        if key in _ALGORITHM_KEYS and settings.get(key) in (None, value):
+            settings[key] = value
+        else:
+            idle.append(str(key))
+    return settings, idle
+
+
+def _notes_on_keys(config: _Config) -> list[str]:
+    overrides = config.dynamic.values()
+    Dialect.settle([config, *overrides])  # refuses everything in one message
+    # A key may work for the whole model and not for one layer, so notes say where it stands.
+    notes = Dialect.settle([config])
+    notes += [f"In dynamic: {note}" for note in Dialect.settle(overrides)]
+    if config.static_groups and not config.desc_act:
+        notes.append("static_groups has no effect without desc_act.")
+    if config.act_group_aware and config.desc_act:
+        notes.append("act_group_aware has no effect beside desc_act.")
+    if config.checkpoint_format and config.format not in (None, config.checkpoint_format):
+        notes.append("format has no effect beside checkpoint_format.")
+    return notes
 
 
 def _dynamic_rules(config: _Config) -> list[Rule]:

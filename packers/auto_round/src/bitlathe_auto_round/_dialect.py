@@ -14,8 +14,9 @@ _WHERE = "in its AutoRound settings"
 # AutoRound also writes configs of other formats, whose own dialects read these keys.
 _FORMAT_KEYS = {
     "gptq": ("dynamic", "modules_in_block_to_quantize", "lm_head", "checkpoint_format"),
-    "awq": ("modules_to_not_convert", "version", "zero_point"),
+    "awq": ("modules_to_not_convert", "version"),
 }
+_BLOCK_KEYS = ("block_name_to_quantize", "to_quant_block_names", "quant_block_list")
 _REGEX_CHARACTERS = re.compile(r"[*+?^$()\[\]{}|\\]")
 
 
@@ -52,6 +53,8 @@ class _Scheme(Dialect):
 
 class _Config(_Scheme):
     quant_method: str = "auto-round"
+    autoround_version: Any = None
+    """Marks a config of another format as AutoRound's, and so selects the algorithm."""
     packing_format: str | None = None
     extra_config: dict[str, _Scheme] = Field(default_factory=dict)
     block_name_to_quantize: str | list[str | list[str]] | None = None
@@ -78,8 +81,8 @@ class _Config(_Scheme):
 
     inert: ClassVar = {
         *_Scheme.inert,
-        *("autoround_version", "provider", "backend", "enable_torch_compile"),
-        *("desc_act", "true_sequential", "damp_percent"),  # filler for GPTQ readers
+        *("provider", "backend", "enable_torch_compile"),
+        *("desc_act", "true_sequential", "damp_percent", "zero_point"),  # for other readers
         *("static_kv_granularity", "static_attention_granularity"),
     }
 
@@ -94,24 +97,31 @@ def read(document: Mapping[str, Any]) -> Reading:
     as_gptq, as_awq = method == "gptq", method == "awq"
     layout_keys = {k: document[k] for k in _FORMAT_KEYS.get(method, ()) if k in document}
     config = _Config.parse({k: v for k, v in document.items() if k not in layout_keys}, _WHERE)
-    notes = Dialect.settle([config, *config.extra_config.values()])
+    notes = _notes_on_keys(config)
     options, scope = _tuning_options(config), _scope(config)
     rules, lm_head = _overrides(config), False
+    packing = (config.packing_format or "").lower()
+    if packing and (as_gptq or as_awq):
+        notes.append(f"packing_format has no effect beside quant_method {method}.")
     if as_awq:
         rules += awq.read(layout_keys).recipe.rules
     elif as_gptq:
-        borrowed = gptq.read(layout_keys).recipe
+        reading = gptq.read(layout_keys)
+        borrowed = reading.recipe
+        notes += reading.notes
         rules, lm_head = rules + list(borrowed.rules), borrowed.lm_head
-        scope = scope if borrowed.quantize_unmatched else []
+        if scope and not borrowed.quantize_unmatched:
+            scope = []
+            key = _block_keys(config)[0]
+            notes.append(f"{key} has no effect beside modules_in_block_to_quantize.")
         options["checkpoint_format"] = borrowed.options["checkpoint_format"]
-    elif (packing := (config.packing_format or "").lower()) in (
-        "auto_round",
-        "auto_round:auto_awq",
-    ):
+    elif packing in ("auto_round", "auto_round:auto_awq"):
         options["packing_format"] = packing
     elif packing not in ("", "auto_round:auto_gptq") or "round" not in method:
         asked = packing or config.quant_method
         notes.append(f"No installed packer writes {asked}; the auto_round format takes its place.")
+    elif packing and any(own.sym is False for own in (config, *config.extra_config.values())):
+        notes.append(f"packing_format has no effect: {packing} is for symmetric layers.")
     if config.enable_alg_ext:
         notes.append("enable_alg_ext runs as --warm-start, which serves the same purpose.")
     fields = {
@@ -119,7 +129,7 @@ def read(document: Mapping[str, Any]) -> Reading:
         "format": f"auto_{method}" if as_gptq or as_awq else "auto_round",
         "options": options,
         "bits": config.bits,
-        "group_size": config.group_size or 128,
+        "group_size": 128 if config.group_size is None else config.group_size,
         "symmetric": config.sym,
         "rules": rules + scope,
         "quantize_unmatched": not scope and (not as_gptq or borrowed.quantize_unmatched),
@@ -132,6 +142,24 @@ def read(document: Mapping[str, Any]) -> Reading:
         "offload_activations": config.low_gpu_mem_usage,
     }
     return Reading(Recipe.parse(fields, _WHERE), notes)
+
+
+def _notes_on_keys(config: _Config) -> list[str]:
+    overrides = config.extra_config.values()
+    Dialect.settle([config, *overrides])  # refuses everything in one message
+    # A key may work for the whole model and not for one layer, so notes say where it stands.
+    notes = Dialect.settle([config])
+    notes += [f"In extra_config: {note}" for note in Dialect.settle(overrides)]
+    given = _block_keys(config)
+    notes += [f"{key} has no effect beside {given[0]}." for key in given[1:]]
+    if config.batch_size is not None and config.train_bs not in (None, config.batch_size):
+        notes.append("train_bs has no effect beside batch_size.")
+    return notes
+
+
+def _block_keys(config: _Config) -> list[str]:
+    """The keys that name the blocks, which changed from version to version. The first decides."""
+    return [key for key in _BLOCK_KEYS if getattr(config, key)]
 
 
 def _tuning_options(config: _Config) -> dict[str, Any]:
@@ -168,11 +196,9 @@ def _overrides(config: _Config) -> list[Rule]:
 
 
 def _scope(config: _Config) -> list[Rule]:
-    entries = (
-        config.block_name_to_quantize or config.to_quant_block_names or config.quant_block_list
-    )
+    entries = next((getattr(config, key) for key in _block_keys(config)), [])
     prefixes = []
-    for entry in entries.split(",") if isinstance(entries, str) else entries or []:
+    for entry in entries.split(",") if isinstance(entries, str) else entries:
         # A flat list holds plain prefixes; a nested one, whole block names.
         prefixes += [entry.strip()] if isinstance(entry, str) else [f"{name}." for name in entry]
     return [Rule(pattern=f"^{re.escape(prefix)}", match="regex") for prefix in prefixes if prefix]

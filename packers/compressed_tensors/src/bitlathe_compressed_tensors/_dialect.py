@@ -63,11 +63,9 @@ def _only_modifier(document: Mapping[str, Any]) -> tuple[Modifier, list[str]]:
 def _reading(config: Config, notes: list[str]) -> Reading:
     groups = config.groups()
     weights = [group.weights for group in groups if group.weights]
-    notes = notes + Dialect.settle([config, *groups, *weights])
+    notes = notes + _notes_on_keys(config, groups, weights)
     if not weights:
         raise RecipeError("it gives no scheme for weights.")
-    if config.config_groups and "targets" in config.model_fields_set:
-        notes.append("The modifier's own targets have no effect beside config_groups.")
 
     order = _order(config, weights)
     # A checkpoint's config does not say what made it, unless it mentions act-order.
@@ -77,6 +75,8 @@ def _reading(config: Config, notes: list[str]) -> Reading:
         algorithm, options = config.algorithm()
     if algorithm == "gptq":
         options["actorder"] = order
+    elif order != "none":
+        notes.append("actorder has no effect outside a GPTQModifier.")
     if dynamic := algorithm == "gptq" and order == "dynamic":
         notes.append(
             "compressed-tensors no longer loads dynamic act-order, so the recipe's format is "
@@ -84,10 +84,13 @@ def _reading(config: Config, notes: list[str]) -> Reading:
         )
     observer = _agreed("observer", (OBSERVERS[(w.observer or "minmax").lower()] for w in weights))
     options |= _observer_options(observer, weights, notes)
+    keeps_observer = algorithm or observer == "mse"
+    if not keeps_observer and any(w.observer for w in weights):
+        notes.append("observer has no effect: a config that names no algorithm gets the default's.")
     fields = {
         "algorithm": algorithm,
         "format": "auto_gptq" if dynamic else "compressed_tensors",
-        "observer": observer if algorithm or observer == "mse" else None,
+        "observer": observer if keeps_observer else None,
         "options": options,
         **_scheme(weights[0]),
         "signed_scales": algorithm not in ("gptq", "rtn"),
@@ -95,6 +98,18 @@ def _reading(config: Config, notes: list[str]) -> Reading:
         "quantize_unmatched": False,
     }
     return Reading(Recipe.parse(fields, _WHERE), notes, regroups=dynamic)
+
+
+def _notes_on_keys(config: Config, groups: list[Group], weights: list[Weights]) -> list[str]:
+    Dialect.settle([config, *groups, *weights])  # refuses everything in one message
+    # A key may work in one section and not in another, so notes say where it stands.
+    notes = Dialect.settle([config])
+    notes += [f"In config_groups: {note}" for note in Dialect.settle(groups)]
+    notes += [f"In weights: {note}" for note in Dialect.settle(weights)]
+    ignores_targets = isinstance(config, Modifier) and not isinstance(config.scheme, str)
+    if ignores_targets and "targets" in config.model_fields_set:
+        notes.append("The modifier's own targets have no effect, as each group has its own.")
+    return notes
 
 
 def _order(config: Config, weights: list[Weights]) -> str:
