@@ -1,6 +1,8 @@
 """Load checkpoints through transformers and another project's library, on request.
 
-It imports nothing of bitlathe. Readers patch transformers as they load, so each load is a fork.
+Its arguments are the packages that a usage line says to install. It can import only those, torch,
+transformers and what they require, and so nothing of bitlathe. Readers patch transformers as they
+load, so each load is a fork.
 """
 
 import importlib
@@ -8,25 +10,54 @@ import json
 import os
 import sys
 import traceback
+from importlib import metadata
 
-# auto-round reads its AWQ packing only with GPTQModel's kernels, so one reader needs both.
-sys.path += filter(None, [os.environ["EXTRA_SITE"]])
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
-import torch
-import transformers as tf
+PACKAGES = sys.argv[1:]
+SLOW_IMPORTS = {
+    "auto-round": "auto_round.inference.convert_model",
+    "compressed-tensors": "compressed_tensors",
+}
+
+
+def installed_with(packages):
+    """The distributions that `pip install` leaves in an empty environment."""
+    found, waiting = set(), [(name, "") for name in packages]
+    while waiting:
+        name, extra = entry = waiting.pop()
+        if entry in found:
+            continue
+        found.add(entry)
+        for needed in map(Requirement, metadata.requires(name) or []):
+            if not needed.marker or needed.marker.evaluate({"extra": extra}):
+                waiting += [(needed.name, option) for option in ("", *needed.extras)]
+    return {canonicalize_name(name) for name, _ in found}
+
+
+def hide_other_packages():
+    allowed = installed_with(["torch", "transformers", *PACKAGES])
+    # setuptools brings its own copies of some packages, and imports them by their plain names.
+    vendored = metadata.distribution("setuptools").locate_file("setuptools/_vendor")
+    for module, owners in metadata.packages_distributions().items():
+        if allowed.isdisjoint(map(canonicalize_name, owners)) and not (vendored / module).exists():
+            sys.modules.setdefault(module, None)
 
 
 def load(request):
-    folder, extra = request["folder"], {}
-    if request["as_auto_round"]:
-        extra["quantization_config"] = tf.AutoRoundConfig()
-    has_tower = hasattr(tf.AutoConfig.from_pretrained(folder), "vision_config")
-    auto = tf.AutoModelForImageTextToText if has_tower else tf.AutoModelForCausalLM
-    model, info = auto.from_pretrained(folder, device_map="cpu", output_loading_info=True, **extra)
+    import torch
+    import transformers
+
+    class Names(dict):
+        def __missing__(self, name):
+            return getattr(transformers, name)
+
+    call = request["call"].removesuffix(")") + ", output_loading_info=True)"
+    model, info = eval(call, {}, Names())
     with torch.no_grad():
-        logits = model(input_ids=torch.tensor(request["input_ids"]), use_cache=False).logits.float()
-    keys = {name: sorted(map(str, info[name])) for name in ("missing_keys", "unexpected_keys")}
-    return {"logits": logits, **keys}
+        logits = model(input_ids=torch.tensor(request["input_ids"]), use_cache=False).logits
+    return {"logits": logits.float().tolist(), "missing_keys": sorted(info["missing_keys"])}
 
 
 def answer(request):
@@ -34,18 +65,26 @@ def answer(request):
         reply = load(request)
     except Exception:
         reply = {"error": traceback.format_exc()}
-    torch.save(reply, request["reply"])
+    with open(request["reply"], "w") as file:
+        json.dump(reply, file)
 
 
 def main():
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    for module in sys.argv[1:]:
-        importlib.import_module(module)
-    tf.AutoModelForCausalLM, tf.LlamaForCausalLM  # noqa: B018 - imported once, before the forks
+    # auto-round reads its AWQ packing only with GPTQModel's kernels, so one reader needs both.
+    sys.path += filter(None, [os.environ["EXTRA_SITE"]])
+    hide_other_packages()
+    # Imported once, before the forks.
+    if "gptqmodel" in PACKAGES:
+        importlib.import_module("gptqmodel")
+    else:
+        importlib.import_module(SLOW_IMPORTS[PACKAGES[0]])
+    importlib.import_module("transformers.models.auto.modeling_auto")
+    importlib.import_module("transformers.models.llama.modeling_llama")
     for line in sys.stdin:
         # GPTQModel starts threads on import, which a fork would lose. It patches nothing.
-        if "gptqmodel" in sys.argv:
+        if "gptqmodel" in PACKAGES:
             answer(json.loads(line))
         elif os.fork() == 0:
             answer(json.loads(line))

@@ -2,11 +2,14 @@
 
 import json
 import os
+import re
+import shutil
 import site
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -15,12 +18,58 @@ import bitlathe
 
 ROOT = Path(__file__).resolve().parents[1]
 # With GPTQModel installed, auto-round would borrow its kernels; apart, they are two witnesses.
-READERS = {
-    "auto_round": (Path(sys.executable), "auto_round.inference.convert_model"),
-    "compressed_tensors": (Path(sys.executable), "compressed_tensors"),
-    "gptqmodel": (ROOT / ".venv-gptqmodel/bin/python", "gptqmodel"),
-    "both": (ROOT / ".venv-gptqmodel/bin/python", "gptqmodel"),
+GPTQMODEL_PYTHON = ROOT / ".venv-gptqmodel/bin/python"
+_NO_EXPERTS = r"^missing keys:( \S+\.experts\.\w+)+$"
+_NO_ROUTER = r"^missing keys:( \S+\.(gate|router)\.weight)+$"
+_NOT_MERGED = "issues during automatic conversion of the weights"
+# For each reason that a packer gives for transformers' refusal, how the load really fails.
+SYMPTOMS = {
+    "does not load packed experts": _NO_EXPERTS,
+    "cannot merge packed experts": _NO_EXPERTS,
+    "cannot merge float experts": _NOT_MERGED,
+    "one symmetric scheme for all experts": _NOT_MERGED,
+    "does not load a packed router": _NO_ROUTER,
+    "does not replace layers of class": _NO_ROUTER,
+    "packed output layer or router": rf"^missing keys: lm_head\.weight$|{_NO_ROUTER}",
+    "does not handle Conv1D": r"^missing keys:( \S+\.c_\w+\.weight)+$",
+    "fails to set up Conv1D": r"c_proj\.weight.*Linear' object has no attribute 'weight'",
+    "loads only Linear layers": r"replace_with_awq_linear.*'has_been_replaced'",
+    # A layer of another width has other shapes; a float one is left with a random group index.
+    "one scheme, on the same layers": r"ignore_mismatched_sizes|^missing keys: \S+g_idx|ret_idx",
+    "GPTQModel needs a group size": r"only supports `.*` group_size",
+    "its kernels need a group size": r"only supports `.*` group_size|qGroupSize|data_type \+ str",
+    "4-bit kernel needs --group-size": "expect qGroupSize to be",
 }
+
+
+def transformers_verdict(result):
+    return next(runtime for runtime in result.plan.runtimes if runtime.name == "transformers")
+
+
+def llama_cpp(program, *words):
+    """Run one of llama.cpp's programs. Returns all that it prints."""
+    if not shutil.which(program):
+        pytest.skip("llama.cpp is not on PATH")
+    done = subprocess.run(
+        [program, *words],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+        timeout=120,
+    )
+    assert done.returncode == 0, done.stdout[-2000:]
+    return done.stdout
+
+
+def llama_cpp_error(output, prompt, scratch):
+    """How far llama.cpp's logits after `prompt` are from ours, as a share of their norm."""
+    saving = ["--save-logits", "--logits-output-dir", scratch]
+    llama_cpp("llama-debug", "-m", output / "model.gguf", "-p", prompt, *saving)
+    ids = np.fromfile(scratch / "llamacpp-model-tokens.bin", np.int32)
+    theirs = torch.from_numpy(np.fromfile(scratch / "llamacpp-model.bin", np.float32))
+    ours = bitlathe.load(output, device="cpu")(torch.tensor(ids)[None].long()).logits[0, -1]
+    return theirs.dist(ours) / ours.norm()
 
 
 class Readers:
@@ -32,49 +81,67 @@ class Readers:
             process.kill()
             process.communicate()
 
-    def load(self, reader, folder, ids, as_auto_round=False):
-        if reader not in self._processes:
-            python, module = READERS[reader]
-            if not python.exists():
-                pytest.fail(f"{python} is missing: run the tests with `make test`")
-            with (self._folder / f"{reader}.log").open("w") as log:
-                self._processes[reader] = subprocess.Popen(
-                    [python, ROOT / "tests/reader_process.py", module],
-                    env={
-                        **os.environ,
-                        "TORCH_COMPILE_DISABLE": "1",
-                        "EXTRA_SITE": site.getsitepackages()[0] * (reader == "both"),
-                    },
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=log,
-                    cwd=self._folder,
-                    text=True,
-                )
-        process, reply = self._processes[reader], self._folder / "reply.pt"
+    def _log(self, packages):
+        return self._folder / f"{packages}.log"
+
+    def _start(self, packages):
+        names = packages.split()
+        python = GPTQMODEL_PYTHON if "gptqmodel" in names else Path(sys.executable)
+        if not python.exists():
+            pytest.fail(f"{python} is missing: run the tests with `make test`")
+        needs_both = "gptqmodel" in names and "auto-round" in names
+        environment = {
+            **os.environ,
+            "CUDA_VISIBLE_DEVICES": "",
+            "TORCH_COMPILE_DISABLE": "1",
+            "EXTRA_SITE": site.getsitepackages()[0] if needs_both else "",
+        }
+        with self._log(packages).open("w") as log:
+            return subprocess.Popen(
+                [python, ROOT / "tests/reader_process.py", *names],
+                env=environment,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                cwd=self._folder,
+                text=True,
+            )
+
+    def load(self, usage, ids):
+        """Run a usage line as it is printed, with only the packages that it says to install."""
+        call, _, packages = usage.rpartition("  # pip install ")
+        if packages not in self._processes:
+            self._processes[packages] = self._start(packages)
+        process, reply = self._processes[packages], self._folder / "reply.json"
         reply.unlink(missing_ok=True)
-        request = {"folder": str(folder), "input_ids": ids.tolist(), "reply": str(reply)}
-        print(
-            json.dumps({**request, "as_auto_round": as_auto_round}), file=process.stdin, flush=True
-        )
-        assert process.stdout.readline(), (self._folder / f"{reader}.log").read_text()[-2000:]
-        return torch.load(reply)
+        request = {"call": call, "input_ids": ids.tolist(), "reply": str(reply)}
+        print(json.dumps(request), file=process.stdin, flush=True)
+        assert process.stdout.readline(), self._log(packages).read_text()[-2000:]
+        return json.loads(reply.read_text())
 
     def fault(self, result, ids=None):
         """Load the result as its run says to. None if that gives our dequantized model's logits."""
         ids = tiny.token_rows(2, 24, seed=9) if ids is None else ids
-        usage = next(r.usage for r in result.plan.runtimes if r.name == "transformers")
-        borrowed = "AutoRoundConfig" in usage
-        reader = "auto_round" if "auto-round" in usage.rpartition("#")[2] else result.format
-        if "gptqmodel" in usage.rpartition("#")[2]:
-            reader = "both" if reader == "auto_round" else "gptqmodel"
-        reply = self.load(reader, result.output, ids, as_auto_round=borrowed)
-        if problem := reply.get("error") or reply["missing_keys"]:
-            return str(problem)[-1500:]
+        runtime = transformers_verdict(result)
+        reply = self.load(runtime.usage_for(str(result.output)), ids)
+        if "error" in reply:
+            return reply["error"][-1500:]
+        if reply["missing_keys"]:
+            return f"missing keys: {' '.join(reply['missing_keys'])}"
         expected = bitlathe.load(result.output, device="cpu")(input_ids=ids).logits
-        errors = (reply["logits"] - expected).norm(dim=-1) / expected.norm(dim=-1)
+        errors = (torch.tensor(reply["logits"]) - expected).norm(dim=-1) / expected.norm(dim=-1)
         # Readers compute in 16 bits, which can flip a random router's choice for a few tokens.
         error = errors.quantile(0.75)
         is_bfloat16 = "bfloat16" in (result.output / "config.json").read_text()
-        limit = 0.03 if is_bfloat16 or reader in ("gptqmodel", "both") else 0.01
+        limit = 0.03 if is_bfloat16 or "gptqmodel" in runtime.usage else 0.01
         return None if error < limit else f"the logits are off by {error:.4f}"
+
+    def check_verdict(self, result):
+        """The result loads if its plan says so, and otherwise fails for the plan's reason."""
+        refusal, fault = transformers_verdict(result).refusal, self.fault(result)
+        if refusal is None:
+            assert fault is None, fault
+            return
+        assert fault, f"it loads, though the plan says: {refusal}"
+        (symptom,) = (symptom for reason, symptom in SYMPTOMS.items() if reason in refusal)
+        assert re.search(symptom, fault, re.DOTALL), f"predicted: {refusal}\ngot: {fault}"

@@ -1,16 +1,18 @@
 """Every supported family runs block by block exactly, and reloads through a real reader."""
 
 from collections import defaultdict
+from itertools import product
 
 import pytest
 import tiny
 import torch
 from outputs import packed_layers, tensors
-from readers import ROOT
+from readers import ROOT, llama_cpp_error, transformers_verdict
 
 import bitlathe
 from bitlathe._evaluate import block_by_block
 from bitlathe._plan.job import prepare_job
+from bitlathe.errors import RecipeError
 
 MULTIMODAL = ["gemma3", "llava", "qwen2_5_vl", "qwen3_vl_moe", "idefics3"]
 FAMILIES = [*tiny.TEXT_FAMILIES, "gpt2", *MULTIMODAL]
@@ -30,20 +32,56 @@ def test_block_by_block_equals_the_models_own_forward(family, saved, tmp_path):
         )
 
 
-@pytest.mark.parametrize("format", FORMATS)
+def family_table():
+    """The cells of the table in the docs, by family and format."""
+    text = (ROOT / "docs/models.md").read_text()
+    table = text[text.index("| Family |") :].partition("\n\n")[0]
+    header, _, *rows = (line.strip("| ").split(" | ") for line in table.splitlines())
+    formats = [name.strip("`") for name in header[1:]]
+    return {
+        (family.strip("`"), format): cell
+        for families, *cells in rows
+        for family in families.split(", ")
+        for format, cell in zip(formats, cells, strict=True)
+    }
+
+
+def test_the_table_has_exactly_the_tested_families_and_formats():
+    assert family_table().keys() == set(product(FAMILIES, [*FORMATS, "auto_awq", "gguf"]))
+
+
+@pytest.mark.parametrize("format", [*FORMATS, pytest.param("auto_awq", marks=pytest.mark.long)])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_transformers_loads_it_exactly_when_the_plan_says_so(family, format, saved, run, readers):
     algo = "lathe" if format == "auto_round" else "rtn"
     result = run(saved(family), algo=algo, format=format, force=True)
-    verdict = result.plan.runtimes[0]
-    fault = readers.fault(result)
-    assert (fault is None) == (verdict.refusal is None), fault or verdict.refusal
+    readers.check_verdict(result)
 
-    rows = [line.split("|") for line in (ROOT / "docs/models.md").read_text().splitlines()]
-    (row,) = (cells for cells in rows if len(cells) > 4 and f"`{family}`" in cells[1])
-    documented = row[2 + FORMATS.index(format)].strip()
-    borrowed = "AutoRoundConfig" in verdict.usage
-    assert documented == ("no" if fault else "through auto-round" if borrowed else "yes")
+    verdict = transformers_verdict(result)
+    how = "through auto-round" if "AutoRoundConfig" in verdict.usage else "yes"
+    assert family_table()[family, format] == ("no" if verdict.refusal else how)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "family", [family for (family, _), cell in family_table().items() if "through" in cell]
+)
+def test_gptqmodel_fails_where_the_table_goes_through_auto_round(family, saved, run, readers):
+    # auto-round is no way out for asymmetric layers, so the plan gives GPTQModel's reason.
+    result = run(saved(family), format="auto_gptq", asym=True, force=True)
+    assert "GPTQModel" in transformers_verdict(result).refusal
+    readers.check_verdict(result)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_llama_cpp_loads_it_unless_the_plan_refuses(family, saved, run, tmp_path):
+    if family_table()[family, "gguf"] == "refused":
+        with pytest.raises(RecipeError, match=f"gguf cannot hold the model type {family} "):
+            bitlathe.plan(saved(family), format="gguf")
+        return
+    assert family_table()[family, "gguf"] == "yes"
+    # The prompt fits in mistral's sliding window.
+    assert llama_cpp_error(run(saved(family), format="gguf").output, "lathe", tmp_path) < 0.03
 
 
 @pytest.mark.parametrize("family", MULTIMODAL)

@@ -1,6 +1,8 @@
 """GGUF files, as the gguf package, transformers and llama.cpp read them."""
 
 import json
+import re
+import shlex
 import shutil
 import subprocess
 
@@ -10,10 +12,12 @@ import pytest
 import tiny
 import torch
 import transformers
+from readers import llama_cpp, llama_cpp_error
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import bitlathe
 from bitlathe.errors import ModelError, RecipeError
+from bitlathe_gguf._end_tokens import KNOWN_BY_TEXT
 from bitlathe_gguf._tokenizer import SPLITTERS
 
 needs_llama_cpp = pytest.mark.skipif(
@@ -117,20 +121,7 @@ def test_it_holds_the_codes_of_any_other_format(run, tmp_path):
 @pytest.mark.parametrize("bits", [4, 8])
 def test_llama_cpp_gives_our_logits(family, changes, bits, run, tmp_path):
     output = run(save(tmp_path / "source", family, **changes), format="gguf", bits=bits).output
-    words = [
-        "-m",
-        output / "model.gguf",
-        "-p",
-        TEXT,
-        "--save-logits",
-        "--logits-output-dir",
-        tmp_path,
-    ]
-    subprocess.run(["llama-debug", *words], check=True, capture_output=True)
-    ids = np.fromfile(tmp_path / "llamacpp-model-tokens.bin", np.int32)
-    theirs = torch.from_numpy(np.fromfile(tmp_path / "llamacpp-model.bin", np.float32))
-    ours = bitlathe.load(output, device="cpu")(torch.tensor(ids)[None].long()).logits[0, -1]
-    assert theirs.dist(ours) < 0.03 * ours.norm()
+    assert llama_cpp_error(output, TEXT, tmp_path) < 0.03
 
 
 @needs_llama_cpp
@@ -167,4 +158,73 @@ def test_an_unknown_tokenizer_and_a_cut_file(run, tmp_path):
     tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.save_pretrained(source)
     with pytest.raises(ModelError, match="split text"):
-        run(source, format="gguf")
+        bitlathe.plan(source, format="gguf")
+
+
+def with_end_tokens(folder, ids, file="generation_config.json"):
+    """A model whose tokenizer ends with 257, and has the texts that llama.cpp knows from 258 on."""
+    tiny.build().save_pretrained(folder)
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(list(KNOWN_BY_TEXT), special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    settings = json.loads((folder / file).read_text())
+    (folder / file).write_text(json.dumps(settings | {"eos_token_id": ids}))
+    return folder
+
+
+def declared_end_tokens(output):
+    fields = gguf.GGUFReader(output / "model.gguf").fields
+    keys = [f"tokenizer.ggml.{role}_token_id" for role in ("eos", "eot", "eom")]
+    return [fields[key].contents() for key in keys if key in fields]
+
+
+@pytest.mark.parametrize(
+    ("file", "ids", "declared"),
+    [
+        ("generation_config.json", [0, 9], [tiny.EOS, 0, 9]),
+        ("config.json", [0, 9], [tiny.EOS, 0, 9]),
+        ("generation_config.json", 9, [tiny.EOS, 9]),
+        ("generation_config.json", None, [tiny.EOS]),
+        ("generation_config.json", [258, 259, 0, 260, tiny.EOS, 9], [tiny.EOS, 0, 9]),
+    ],
+    ids=str,
+)
+def test_every_end_token_is_declared(file, ids, declared, run, tmp_path):
+    result = run(with_end_tokens(tmp_path / "source", ids, file), format="gguf")
+    assert declared_end_tokens(result.output) == declared
+    assert not any("token" in note for note in result.plan.notes)
+
+
+def test_llama_cpp_stops_at_every_end_token(run, tmp_path):
+    ids = [*range(tiny.EOS, tiny.EOS + len(KNOWN_BY_TEXT)), 0, 9]
+    source = with_end_tokens(tmp_path / "source", ids)
+    output = run(source, format="gguf").output
+    log = llama_cpp("llama-tokenize", "-m", output / "model.gguf", "-p", "a", "--ids")
+    assert {int(number) for number in re.findall(r"EOG token += (\d+)", log)} == set(ids)
+
+
+def test_end_tokens_that_do_not_fit_are_named(run, tmp_path):
+    source = with_end_tokens(tmp_path / "source", [0, 9, 32, 33, 999])
+    for plan in (
+        bitlathe.plan(source, format="auto_round,gguf"),
+        run(source, format="gguf").plan,
+    ):
+        crowded_out, invalid = (note for note in plan.notes if "token" in note)
+        assert crowded_out.endswith("leaves out: 32 ('A'), 33 ('B').")
+        assert invalid.endswith("left out: 999.")
+
+
+def test_the_usage_line_runs(llama, run, tmp_path):
+    result = run(llama, tmp_path / "a folder", format="gguf")
+    words = shlex.split(result.plan.runtimes[0].usage_for(str(result.output)))
+    assert "Generation:" in llama_cpp(*words, "--single-turn", "-p", "Hello", "-n", "0")
+
+
+def test_rounding_the_embeddings_of_a_conversion_takes_lossy(llama, run, tmp_path):
+    source = run(llama, group_size=32).output
+    options = {"format": "gguf", "gguf_embeddings": "q8_0", "quiet": True}
+    with pytest.raises(RecipeError, match="pass --lossy"):
+        bitlathe.convert(source, tmp_path / "gguf", **options)
+    output = bitlathe.convert(source, tmp_path / "gguf", lossy=True, **options).output
+    types = {t.name: t.tensor_type.name for t in gguf.GGUFReader(output / "model.gguf").tensors}
+    assert types["token_embd.weight"] == "Q8_0"

@@ -56,14 +56,25 @@ class AutoAwq:
     def bitlathe_check_runtimes(self, plan: Plan) -> list[Runtime]:
         """The servers' rules are those of their other 4-bit formats."""
         everyone = Runtime.group_size_fault(plan.schemes)
-        if any(spec.kind != "Linear" for spec, _ in plan.quantized):
+        kinds = {spec.kind for spec, _ in plan.quantized}
+        if kinds - {"Linear", "Conv1D"}:
+            everyone = "it does not load a packed router"
+        elif "Conv1D" in kinds:
             everyone = "it loads only Linear layers in this format; use --format auto_round"
-        refusal = everyone
+        refusal = everyone or _cpu_kernel_fault(plan)
         if any(spec.is_expert for spec, _ in plan.quantized):
             refusal = "it does not load packed experts in this format; use --format auto_round"
         servers = everyone or plan.serving_fault
         transformers = Runtime.transformers(plan, refusal, "gptqmodel")
         return [transformers, Runtime.vllm(servers), Runtime.sglang(servers)]
+
+
+def _cpu_kernel_fault(plan: Plan) -> str | None:
+    """With one group a row, GPTQModel gives torch's int4 kernel a width that torch refuses."""
+    widths = {scheme.group_width(spec.shape[1]) for spec, scheme in plan.quantized}
+    if widths <= {32, 64, 128, 256}:
+        return None
+    return "on a CPU, GPTQModel's 4-bit kernel needs --group-size 32, 64 or 128"
 
 
 def _float_layers(plan: Plan) -> list[str]:

@@ -32,7 +32,16 @@ def _gptqmodel(plan: Plan) -> str | None:
         return "through GPTQModel it needs one scheme, on the same layers in every block"
     if plan.main_scheme.group_size not in (-1, 16, 32, 64, 128, 256, 512, 1024):
         return "GPTQModel needs a group size of -1, or a power of two from 16 to 1024"
+    if _breaks_cpu_kernel(plan):
+        return "on a CPU, GPTQModel's 4-bit kernel needs --group-size 32, 64 or 128"
     return None
+
+
+def _breaks_cpu_kernel(plan: Plan) -> bool:
+    """GPTQModel gives torch's int4 kernel groups of 16 and whole rows, which torch refuses."""
+    scheme = plan.main_scheme
+    widths = {scheme.group_width(spec.shape[1]) for spec, _ in plan.quantized}
+    return scheme.bits == 4 and scheme.group_size in (-1, 16) and not widths <= {32, 64, 128, 256}
 
 
 def _auto_round_reads(plan: Plan) -> bool:
@@ -41,11 +50,12 @@ def _auto_round_reads(plan: Plan) -> bool:
 
 
 def _vllm(plan: Plan) -> str | None:
-    if plan.regroups:
-        return "it refuses dynamic act-order; --actorder static is portable"
     if any(scheme.bits not in (4, 8) or not scheme.symmetric for scheme in plan.schemes):
         return "it loads this format only at 4 or 8 bits, symmetric"
-    return _sglang(plan)
+    if fault := _sglang(plan):
+        return fault
+    # Last, so that the advice is given only where it is enough.
+    return "it refuses dynamic act-order; --actorder static is portable" if plan.regroups else None
 
 
 def _sglang(plan: Plan) -> str | None:

@@ -14,6 +14,8 @@ from bitlathe_auto_round import AutoRoundFormatOptions, _dialect
 _PORTABLE = "auto_round:auto_gptq"
 _AWQ = "auto_round:auto_awq"
 _ZERO_OFFSETS = {_PORTABLE: 1, "auto_round:gptq": 1, "auto_round": 0, "auto_round:gptqmodel": 0}
+# auto-round swaps in its own blocks of experts for these families, with a Linear as the router.
+_ROUTERS_MADE_LINEAR = {"Qwen3MoeTopKRouter", "Qwen3NextTopKRouter"}
 
 
 @dataclass(eq=False)
@@ -28,11 +30,10 @@ class AutoRoundFormat:
     @hookimpl
     def bitlathe_write_config(self, plan: Plan) -> dict[str, Any]:
         symmetric = all(scheme.symmetric for scheme in plan.schemes)
-        asymmetric = "auto_round" if _awq_fault(plan) else _AWQ
-        packing = self.options.packing_format or (_PORTABLE if symmetric else asymmetric)
+        packing = self.options.packing_format or _best_packing(plan)
         if packing == _PORTABLE and not symmetric:
             raise RecipeError(
-                f"{_PORTABLE} is for symmetric layers: use --packing-format auto_round."
+                f"{_PORTABLE} is for symmetric layers: use --packing-format {_best_packing(plan)}."
             )
         config = {
             "quant_method": "auto-round",
@@ -75,13 +76,16 @@ class AutoRoundFormat:
     def bitlathe_check_runtimes(self, plan: Plan, config: Mapping[str, Any]) -> list[Runtime]:
         """vLLM's and SGLang's rules are read from their source."""
         odd = {spec.kind for spec, _ in plan.quantized} - {"Linear", "Conv1D"}
+        odd -= _ROUTERS_MADE_LINEAR
         refusal = f"auto-round does not replace layers of class {min(odd)}" if odd else None
         servers = plan.serving_fault
         packages = "auto-round gptqmodel" if _is_awq(config) else "auto-round"
         if _is_awq(config):
-            refusal, servers = refusal or _awq_fault(plan), servers or _awq_fault(plan)
+            # GPTQModel's kernels also take groups of 16, which the servers' do not.
+            refusal = refusal or _awq_fault([s for s in plan.schemes if s.group_size != 16])
+            servers = servers or _awq_fault(plan.schemes)
         elif not _zero_offset(config):
-            servers = "it refuses the plain auto_round packing; try --format compressed_tensors"
+            servers = f"it refuses the plain auto_round packing{_way_to_serve(plan)}"
         else:
             marlin = [scheme for scheme in plan.schemes if scheme.bits in (4, 8)]
             servers = Runtime.group_size_fault(marlin) or servers
@@ -93,10 +97,29 @@ def _is_awq(config: Mapping[str, Any]) -> bool:
     return config.get("packing_format") == _AWQ
 
 
-def _awq_fault(plan: Plan) -> str | None:
-    if any(scheme.bits != 4 for scheme in plan.schemes):
+def _best_packing(plan: Plan) -> str:
+    if all(scheme.symmetric for scheme in plan.schemes):
+        return _PORTABLE
+    return "auto_round" if _awq_fault(plan.schemes) else _AWQ
+
+
+def _way_to_serve(plan: Plan) -> str:
+    """Advice for a plan with the plain packing, where one flag is enough."""
+    if plan.serving_fault or Runtime.group_size_fault(plan.schemes):
+        return ""
+    if (packing := _best_packing(plan)) != "auto_round":
+        return f"; use --packing-format {packing}"
+    if any(spec.kind == "Conv1D" for spec, _ in plan.quantized):
+        return ""
+    if all(scheme.bits in (4, 8) for scheme in plan.schemes):
+        return "; use --format compressed_tensors"
+    return "; for vLLM, use --format compressed_tensors"
+
+
+def _awq_fault(schemes: list[Scheme]) -> str | None:
+    if any(scheme.bits != 4 for scheme in schemes):
         return "its AWQ kernels need 4 bits"
-    return Runtime.group_size_fault(plan.schemes)
+    return Runtime.group_size_fault(schemes)
 
 
 def _zero_offset(config: Mapping[str, Any]) -> int:

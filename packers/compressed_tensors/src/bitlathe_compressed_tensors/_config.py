@@ -52,16 +52,23 @@ def check_runtimes(plan: Plan) -> list[Runtime]:
     """vLLM's and SGLang's rules are read from their source."""
     everyone = None
     if any(spec.kind == "Conv1D" for spec, _ in plan.quantized):
-        everyone = "compressed-tensors does not handle Conv1D layers; use --format auto_round"
+        everyone = f"compressed-tensors does not handle Conv1D layers; {_use_auto_round(plan)}"
     elif plan.regroups:
         everyone = "compressed-tensors no longer accepts dynamic act-order"
     servers = everyone or plan.serving_fault or Runtime.group_size_fault(plan.schemes)
     narrow = any(scheme.bits not in (4, 8) for scheme in plan.schemes)
+    # `device_map` needs accelerate, which compressed-tensors does not bring with it.
+    packages = "compressed-tensors accelerate"
     return [
-        Runtime.transformers(plan, everyone or _transformers(plan), "compressed-tensors"),
+        Runtime.transformers(plan, everyone or _transformers(plan), packages),
         Runtime.vllm(servers),
         Runtime.sglang(servers or ("it loads this format only at 4 or 8 bits" if narrow else None)),
     ]
+
+
+def _use_auto_round(plan: Plan) -> str:
+    fits = all(scheme.bits in (2, 3, 4, 8) for scheme in plan.schemes)
+    return "use --format auto_round" + ("" if fits else " with --bits 2, 3, 4 or 8")
 
 
 def _transformers(plan: Plan) -> str | None:
@@ -72,7 +79,7 @@ def _transformers(plan: Plan) -> str | None:
         merged = any(layer.spec.is_expert and layer.spec.source_name for layer in plan.layers)
         return "it cannot merge float experts in this format" if merged else None
     if any(spec.is_expert and not spec.source_name for spec, _ in plan.quantized):
-        return "it cannot merge packed experts of a model stored fused; use --format auto_round"
+        return f"it cannot merge packed experts of a model stored fused; {_use_auto_round(plan)}"
     if len(schemes) > 1 or not all(scheme and scheme.symmetric for scheme in schemes):
         return "it needs one symmetric scheme for all experts"
     return None
