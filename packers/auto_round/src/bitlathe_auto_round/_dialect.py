@@ -196,7 +196,8 @@ def _overrides(config: _Config) -> list[Rule]:
 
 
 def _scope(config: _Config) -> list[Rule]:
-    entries = next((getattr(config, key) for key in _block_keys(config)), [])
+    keys = _block_keys(config)
+    entries = getattr(config, keys[0]) if keys else []
     prefixes = []
     for entry in entries.split(",") if isinstance(entries, str) else entries:
         # A flat list holds plain prefixes; a nested one, whole block names.
