@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import bitlathe
 from bitlathe._plugins.discovery import Catalog
-from bitlathe._recipe.documents import parse_document
+from bitlathe._recipe.documents import parse_document, read_document
 from bitlathe._recipe.files import read_recipe
 from bitlathe._recipe.merge import make_request
 from bitlathe.errors import RecipeError
@@ -155,3 +155,10 @@ def test_a_damaged_config_raises_only_our_own_error(document, data):
 def test_any_text_raises_only_our_own_error(text):
     with contextlib.suppress(RecipeError):
         assert isinstance(parse_document(text, "text"), dict)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("word", ["café", "€5", "½", "plain"])
+def test_a_few_accents_are_read_rightly(word, encoding, tmp_path):
+    (tmp_path / "file").write_bytes(f"name: {word}\nbits: 4\n".encode(encoding))
+    assert read_document(tmp_path / "file") == {"name": word, "bits": 4}

@@ -1,6 +1,7 @@
 """Reading users' text files, and wording lists and flags for them."""
 
 import io
+import math
 import os
 from collections.abc import Collection
 from itertools import islice
@@ -13,10 +14,18 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 def read_text(path: Path) -> str:
     """A small file in UTF-8, UTF-16 or Windows-1252, with any line ending."""
-    decoded = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=1).best()
-    if decoded is None:
+    readings = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=math.inf)
+    if not readings:
         raise UnicodeError("it is not UTF-8, UTF-16 or Windows-1252 text")
+    # The library ranks by likeness to prose, which says nothing of a few accents in a config.
+    decoded = max(readings, key=_plain_share)
     return io.StringIO(str(decoded), newline=None).read()
+
+
+def _plain_share(reading: charset_normalizer.CharsetMatch) -> float:
+    """A config is mostly printable ASCII, and less so in any wrong encoding."""
+    text = str(reading)
+    return len(text.replace("\0", "").encode("ascii", "ignore")) / max(len(text), 1)
 
 
 def some(names: Collection[str], most: int = 3) -> str:
