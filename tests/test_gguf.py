@@ -217,7 +217,9 @@ def test_end_tokens_that_do_not_fit_are_named(run, tmp_path):
 def test_the_usage_line_runs(llama, run, tmp_path):
     result = run(llama, tmp_path / "a folder", format="gguf")
     words = shlex.split(result.plan.runtimes[0].usage_for(str(result.output)))
-    assert "Generation:" in llama_cpp(*words, "--single-turn", "-p", "Hello", "-n", "0")
+    # A random model's bytes are no UTF-8, which the chat parser dies of.
+    words += ["--single-turn", "-p", "Hello", "-n", "1", "--grammar", 'root ::= "a"']
+    assert "Generation:" in llama_cpp(*words)
 
 
 def test_rounding_the_embeddings_of_a_conversion_takes_lossy(llama, run, tmp_path):

@@ -122,7 +122,15 @@ def test_generated_plugins_and_the_examples(saved, tmp_path):
         own = generated.replace('"my-packer", "packer"', repr(name))
         (environment.folder / f"test_{name}.py").write_text(own)
     targets = [*kinds, "test_descent.py", "test_tiled.py"]
-    tests = [environment.python, "-m", "pytest", "-rp", "--import-mode=importlib", *targets]
+    tests = [
+        environment.python,
+        "-m",
+        "pytest",
+        "-rp",
+        "--rootdir=.",
+        "--import-mode=importlib",
+        *targets,
+    ]
     done = subprocess.run(tests, cwd=environment.folder, capture_output=True, text=True)
     assert not done.returncode and "skipped" not in done.stdout, done.stdout
     for target in targets:

@@ -239,7 +239,7 @@ def test_both_spellings_of_a_multimodal_name(prefix, saved):
         ),
         ({"per_channel": True, "reduce_range": True}, "not a config of any installed format"),
         ({"model_type": "llama"}, "not quantized"),
-        ({"bitlathe_record": 2}, "upgrade bitlathe"),
+        ({"bitlathe_record": 99}, "upgrade bitlathe"),
     ],
 )
 def test_what_cannot_be_done_is_refused_by_name(recipe, cause, llama):

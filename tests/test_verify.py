@@ -135,6 +135,8 @@ def test_evaluate_equals_the_definitions(family, saved, run):
 
 
 def test_evaluate_notices_a_changed_source(own_llama, run):
+    # Or else an equal copy, which another test has quantized, would serve.
+    edit_json(own_llama / "config.json", lambda config: config.update(only_copy=True))
     output = run(own_llama).output
     edit_tensors(own_llama, lambda tensors: tensors["model.norm.weight"].add_(1))
     with pytest.raises(ModelError, match="has changed"):
