@@ -24,7 +24,7 @@ lint: .venv/ready-to-test
 
 env: .venv/ready-to-test .venv-gptqmodel/ready
 
-.venv/ready: pyproject.toml constraints.txt
+.venv/ready: $(wildcard pyproject.toml */pyproject.toml */*/pyproject.toml) hatch_build.py constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -c constraints.txt torch
 	$(BIN)/pip install -q -c constraints.txt -e .

@@ -11,12 +11,12 @@ from typer.testing import CliRunner
 
 import bitlathe
 from bitlathe._cli.app import build_app
-from bitlathe._cli.habits import respelled
+from bitlathe._cli.habits import translate_flags
 from bitlathe.errors import ModelError
 
 
 def cli(*words):
-    return CliRunner().invoke(build_app(), respelled([str(word) for word in words]))
+    return CliRunner().invoke(build_app(), translate_flags([str(word) for word in words]))
 
 
 @pytest.mark.parametrize("words", [["--help"], ["quantize", "--help"], ["plugins"]], ids=str)
@@ -91,7 +91,7 @@ def test_ctrl_c_says_how_to_resume(llama, tmp_path, monkeypatch):
     def interrupted(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("bitlathe._engine.run.quantize_blocks", interrupted)
+    monkeypatch.setattr("bitlathe._jobs.quantize.quantize_blocks", interrupted)
     done = cli("quantize", llama, "-o", tmp_path / "out", "--algo", "rtn")
     assert done.exit_code == 130 and "same command" in done.stderr
 
@@ -166,7 +166,7 @@ def test_a_local_harness_task(llama, run, tmp_path):
 
 def test_other_habits():
     words = ["--device_map", "1", "--fp_layers", "", "--format=gguf:q8_0,auto_gptq", "--", "--a_b"]
-    assert respelled(words) == [
+    assert translate_flags(words) == [
         "--device",
         "cuda:1",
         "--format",

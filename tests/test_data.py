@@ -17,11 +17,11 @@ from tiny import BOS, EOS
 import bitlathe
 from bitlathe._data.batches import Encoder
 from bitlathe._data.sources import read_rows
-from bitlathe._evaluate import unseen_sequences
-from bitlathe._plan.job import prepare_job
+from bitlathe._jobs.evaluate import unseen_sequences
 from bitlathe._recipe.record import read_record
 from bitlathe.contracts import DataSource
 from bitlathe.errors import DataError
+from bitlathe.testing._bench import opened
 
 FAILING = Path(__file__).parent / "failing"
 TEXTS = ["one, two; three", 'a "café"\nin two lines', "x" * 70]
@@ -31,8 +31,7 @@ CHAT = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "yo"
 
 @pytest.fixture
 def encoder(llama):
-    job = prepare_job(llama, {}, runnable=False)
-    return Encoder(job.model, job.plugins, False)
+    return Encoder(*opened(llama, runnable=False))
 
 
 @pytest.fixture

@@ -68,7 +68,7 @@ def free_port():
 
 
 def launch(*words, path=""):
-    env = os.environ | LOOPBACK | {"PYTHONPATH": str(path)}
+    env = os.environ | LOOPBACK | {"PYTHONPATH": f"{path}{os.pathsep}{os.getenv('PYTHONPATH', '')}"}
     return subprocess.run(words, env=env, capture_output=True, text=True, timeout=300)
 
 

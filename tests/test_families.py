@@ -1,6 +1,5 @@
 """Every supported family runs block by block exactly, and reloads through a real reader."""
 
-from collections import defaultdict
 from itertools import product
 
 import pytest
@@ -10,9 +9,8 @@ from outputs import packed_layers, tensors
 from readers import ROOT, llama_cpp_error, transformers_verdict
 
 import bitlathe
-from bitlathe._evaluate import block_by_block
-from bitlathe._plan.job import prepare_job
 from bitlathe.errors import RecipeError
+from bitlathe.testing._bench import logits_block_by_block, opened
 
 MULTIMODAL = ["gemma3", "llava", "qwen2_5_vl", "qwen3_vl_moe", "idefics3"]
 FAMILIES = [*tiny.TEXT_FAMILIES, "gpt2", *MULTIMODAL]
@@ -23,9 +21,9 @@ FORMATS = ["auto_round", "auto_gptq", "compressed_tensors"]
 def test_block_by_block_equals_the_models_own_forward(family, saved, tmp_path):
     batches = [{"input_ids": tiny.token_rows(2, 24)}, {"input_ids": tiny.token_rows(2, 24, seed=1)}]
     batches += [tiny.image_batch(family)] if family in MULTIMODAL else []
-    model = prepare_job(saved(family), {"algo": "gptq"}, runnable=True).model
+    model, _ = opened(saved(family))
     whole = tiny.build(family)
-    ours = list(block_by_block(model, batches, torch.device("cpu"), tmp_path, defaultdict(list)))
+    ours = logits_block_by_block(model, batches, tmp_path)
     for logits, batch in zip(ours, batches, strict=True):
         torch.testing.assert_close(
             logits, whole(**batch, use_cache=False).logits, atol=1e-4, rtol=1e-4

@@ -5,7 +5,7 @@ import pytest
 
 SCRIPT = """
 import psutil
-from bitlathe._heap import Heap
+from bitlathe._support.heap import Heap
 
 def resident():
     return psutil.Process().memory_info().rss

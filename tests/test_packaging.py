@@ -1,45 +1,66 @@
 """The bundle equals its members, and each way of installing works outside the checkout."""
 
+import ast
 import site
 import subprocess
 import sys
 import tomllib
 import venv
+from importlib.metadata import distribution
 
 import pytest
+from packaging.requirements import Requirement
 from readers import ROOT
 
 MEMBERS = [ROOT / "core", *(p.parent for p in sorted(ROOT.glob("[op]*s/*/pyproject.toml")))]
+EXAMPLES = sorted(path.parent for path in ROOT.glob("examples/*/pyproject.toml"))
 
 
 def project(folder):
     return tomllib.loads((folder / "pyproject.toml").read_text())
 
 
-def test_the_root_is_the_union_of_its_members():
-    root, members = project(ROOT), [project(folder)["project"] for folder in MEMBERS]
+def imports(folder):
+    """The dotted names that a member's source imports."""
+    for path in folder.glob("src/**/*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_the_installed_bundle_is_the_union_of_its_members():
+    bundle, members = distribution("bitlathe"), [project(folder)["project"] for folder in MEMBERS]
+    declared = {
+        (group, name, target)
+        for member in members
+        for group, entries in member.get("entry-points", {}).items()
+        for name, target in entries.items()
+    }
+    installed = {(entry.group, entry.name, entry.value) for entry in bundle.entry_points}
+    assert installed == declared | {("console_scripts", "bitlathe", "bitlathe.__main__:main")}
     needs = {need for m in members for need in m["dependencies"] if not need.startswith("bitlathe")}
-    assert set(root["project"]["dependencies"]) == needs
-    points = {}
-    for member in members:
-        for group, entries in member.get("entry-points", {}).items():
-            points.setdefault(group, {}).update(entries)
-    assert root["project"]["entry-points"] == points
-    assert {member["version"] for member in members} == {root["project"]["version"]}
-    for key in ("name", "scripts", "optional-dependencies"):
-        assert root["project"][key] == members[0][key]
-    sources = {f"{folder.relative_to(ROOT)}/src" for folder in MEMBERS}
-    wheel = root["tool"]["hatch"]["build"]["targets"]["wheel"]
-    assert set(wheel["sources"]) == set(wheel["dev-mode-dirs"]) == sources
+    assert set(map(Requirement, needs)) <= set(map(Requirement, bundle.requires))
+    assert {member["version"] for member in members} == {bundle.version}
     assert all(list(folder.glob("src/*/py.typed")) for folder in MEMBERS)
 
 
-@pytest.mark.parametrize("folder", MEMBERS[1:], ids=lambda folder: folder.name)
-def test_a_plugin_declares_the_plugins_that_it_imports(folder):
-    code = "".join(path.read_text() for path in folder.glob("src/*/*.py"))
-    imported = {m.name for m in MEMBERS[1:] if m != folder and f"from bitlathe_{m.name}" in code}
-    declared = project(folder)["project"]["dependencies"]
-    assert {f"bitlathe-{name}".replace("_", "-") for name in imported} <= set(declared)
+def test_no_floor_is_below_what_transformers_needs():
+    ours = {need.name: need for need in map(Requirement, distribution("bitlathe").requires)}
+    for name, floor in (("huggingface-hub", "1.30"), ("safetensors", "0.7")):
+        assert floor not in ours[name].specifier
+
+
+@pytest.mark.parametrize("folder", [*MEMBERS, *EXAMPLES], ids=lambda folder: folder.name)
+def test_a_member_imports_only_the_public_names_of_members_that_it_declares(folder):
+    about = project(folder)["project"]
+    for name in imports(folder):
+        package, *path = name.split(".")
+        owner = package.replace("_", "-")
+        if owner.startswith("bitlathe") and owner != about["name"]:
+            assert owner in about["dependencies"], name
+            assert not any(part.startswith("_") for part in path), name
 
 
 class Environment:
@@ -89,9 +110,8 @@ def test_the_bundle_installs_and_quantizes(origin, llama, tmp_path):
 
 def test_the_smallest_install(llama, tmp_path):
     environment = Environment(tmp_path / "env")
-    environment.install(
-        *(ROOT / p for p in ("core", "plugins/rtn", "observers/minmax", "packers/auto_gptq"))
-    )
+    members = "core", "plugins/rtn", "observers/minmax", "plugins/serving", "packers/auto_gptq"
+    environment.install(*(ROOT / member for member in members))
     words = ["quantize", llama, "-o", "out", "--format", "auto_gptq", "--algo"]
     assert "Wrote and verified" in environment.bitlathe(*words, "rtn").stdout
 

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from outputs import tensors
 
+from bitlathe import hooks
 from bitlathe._plugins.discovery import Catalog
 from bitlathe._plugins.selection import Plugins
 from bitlathe.contracts import Grid, GridLimits, QuantizedWeight, Scheme, pack_bits, unpack_bits
@@ -64,12 +65,12 @@ def test_unpack_inverts_pack_for_all_that_a_packer_declares(name, config):
         weight = QuantizedWeight(torch.randint(top, (rows, columns)).byte(), grid, scheme, index)
         shared = {"shape": (rows, columns), "scheme": scheme, "config": config}
 
-        packed = plugins.call("pack", weight=weight, limits=limits, config=config)
-        specs = plugins.call("describe_tensors", limits=limits, **shared)
+        packed = plugins.call(hooks.bitlathe_pack, weight=weight, limits=limits, config=config)
+        specs = plugins.call(hooks.bitlathe_describe_tensors, limits=limits, **shared)
         assert {k: (t.shape, t.dtype) for k, t in packed.items()} == {
             k: (spec.shape, spec.dtype) for k, spec in specs.items()
         }
-        back = plugins.call("unpack", tensors=packed, **shared)
+        back = plugins.call(hooks.bitlathe_unpack, tensors=packed, **shared)
         assert torch.equal(back.codes, weight.codes)
         assert torch.equal(back.dequantize(), weight.dequantize())
 

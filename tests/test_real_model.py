@@ -7,8 +7,8 @@ import transformers
 
 import bitlathe
 from bitlathe._data.batches import Encoder
-from bitlathe._plan.job import prepare_job
 from bitlathe.contracts import DataSource
+from bitlathe.testing._bench import opened
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 
@@ -25,7 +25,5 @@ def test_smollm2(tmp_path, readers):
 
 
 def test_the_built_in_corpus_fills_the_gpu_default():
-    job = prepare_job(MODEL, {}, runnable=False)
-    job.model.files.download(weights=False)
-    sequences = Encoder(job.model, job.plugins, False).sequences(DataSource(), 2048)
+    sequences = Encoder(*opened(MODEL, runnable=False)).sequences(DataSource(), 2048)
     assert [s["input_ids"].numel() for s in islice(sequences, 128)] == [2048] * 128

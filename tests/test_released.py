@@ -13,7 +13,7 @@ from readers import ROOT
 from surface import breaks, commands, hook_specs, positions, public_modules, reorderings, surface
 
 import bitlathe
-from bitlathe._cli.habits import respelled
+from bitlathe._cli.habits import translate_flags
 
 RELEASES = sorted((ROOT / "tests/released").iterdir())
 SURFACE = dict(re.findall(r"^\| `([^`]+)` \| (.*) \|$", (ROOT / "docs/api.md").read_text(), re.M))
@@ -57,7 +57,7 @@ def test_every_command_in_the_docs_parses():
     assert len(lines) > 15
     known = dict(commands())
     for line in lines:
-        words = ["bitlathe", *respelled(shlex.split(line, comments=True))]
+        words = ["bitlathe", *translate_flags(shlex.split(line, comments=True))]
         depth = max(n for n in (1, 2, 3) if " ".join(words[:n]) in known)
         examples = {"--passes"}  # of a plugin that is not installed here
         if not examples & set(words):

@@ -1,25 +1,22 @@
 """The Python API. The command line is a thin shell over it."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from bitlathe import _convert, _evaluate
 from bitlathe._checkpoint.load import materialize
-from bitlathe._checkpoint.verify import open_sound, verify_checkpoint
-from bitlathe._cli.progress import Progress
-from bitlathe._data.batches import Encoder
+from bitlathe._checkpoint.verify import open_to_run, verify_checkpoint
+from bitlathe._checkpoint.writer import Destination
+from bitlathe._console.progress import Progress
 from bitlathe._engine.device import choose_device
-from bitlathe._engine.run import run_job
-from bitlathe._plan.job import prepare_job
-from bitlathe._recipe.record import read_record
+from bitlathe._jobs import convert as converting
+from bitlathe._jobs import evaluate as evaluating
+from bitlathe._jobs import quantize as quantizing
+from bitlathe._model.files import Access, Location
 from bitlathe.contracts import DataSource, Plan, Quality, Result, Verification
 from bitlathe.errors import RecipeError
-
-Location = str | os.PathLike[str]
 
 
 def quantize(
@@ -38,13 +35,13 @@ def quantize(
     that implement listener hooks.
     """
     with Progress(quiet) as progress:
-        job = prepare_job(model, options, [*listeners, progress], runnable=True)
-        return run_job(job, Path(output).expanduser(), overwrite)
+        folder = Path(output).expanduser()
+        return quantizing.quantize(model, folder, overwrite, options, [*listeners, progress])
 
 
 def plan(model: Location, **options: Any) -> Plan:
     """What `quantize` would do with the same options, from the config and tensor headers alone."""
-    return prepare_job(model, options, runnable=False).plan
+    return quantizing.plan(model, options)
 
 
 def convert(
@@ -64,8 +61,8 @@ def convert(
     """
     keywords = {"format": format, "lossy": lossy, **options}
     with Progress(quiet) as progress:
-        folder = Path(output).expanduser()
-        return _convert.convert(checkpoint, folder, overwrite, keywords, [*listeners, progress])
+        destination = Destination(Path(output).expanduser(), overwrite)
+        return converting.convert(checkpoint, destination, keywords, [*listeners, progress])
 
 
 def evaluate(checkpoint: Location, **options: Any) -> Quality:
@@ -93,21 +90,10 @@ def compare(
     """
     if not checkpoints or isinstance(checkpoints, str):
         raise RecipeError("compare takes a list of checkpoints.")
-    chosen = choose_device(device)
-    opened = [open_sound(checkpoint, trust_remote_code, disable) for checkpoint in checkpoints]
-    first = opened[0]
-    longest = first.model.longest_sequence
-    seqlen = min(512, longest) if seqlen is None else seqlen
-    if nsamples < 1 or not 2 <= seqlen <= longest:
-        raise RecipeError(f"--nsamples must be positive, and --seqlen from 2 to {longest}.")
-    records = [record for each in opened if (record := read_record(each.files.folder))]
     rows = list(dataset) if hasattr(dataset, "__next__") else dataset  # it is read twice
     data = DataSource(rows, dataset_config, dataset_split, dataset_column, held_out=True)
-    encoder = Encoder(first.model, first.plugins, trust_remote_code)
-    batches = _evaluate.unseen_sequences(encoder, data, records, nsamples, seqlen)
-    name = None if source is None else os.fspath(source)
-    original = _evaluate.open_source(first, records, name, trust_remote_code)
-    return _evaluate.compare(original, [each.model for each in opened], batches, chosen)
+    chosen, access = choose_device(device), Access(trust_remote_code, disable)
+    return evaluating.evaluate(checkpoints, source, data, nsamples, seqlen, chosen, access)
 
 
 def load(
@@ -123,12 +109,12 @@ def load(
     `dtype` defaults to float32 on a CPU, and to the model's own type elsewhere.
     """
     chosen = choose_device(device)
-    opened = open_sound(checkpoint, trust_remote_code, disable)
-    return materialize(opened, chosen, dtype, trust_remote_code)
+    opened = open_to_run(checkpoint, Access(trust_remote_code, disable))
+    return materialize(opened, chosen, dtype)
 
 
 def verify(
     checkpoint: Location, *, trust_remote_code: bool = False, disable: Sequence[str] = ()
 ) -> Verification:
     """Check a checkpoint in any installed format. It is sound if `problems` is empty."""
-    return verify_checkpoint(checkpoint, trust_remote_code, disable)
+    return verify_checkpoint(checkpoint, Access(trust_remote_code, disable))

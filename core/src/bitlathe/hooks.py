@@ -62,6 +62,13 @@ def bitlathe_read_rows(data: DataSource, notice: Callable[[str], None]) -> Itera
     """
 
 
+@_hookspec(firstresult=True)
+def bitlathe_decode_source(
+    tensors: StoredTensors, config: Mapping[str, Any]
+) -> StoredTensors | None:
+    """Present an encoded source's tensors as plain floats. None for any other source."""
+
+
 # Observers
 
 
@@ -81,7 +88,7 @@ def bitlathe_quantize_block(block: Block) -> Mapping[str, QuantizedWeight]:
 
 
 @_hookspec(firstresult=True)
-def bitlathe_estimate_memory(layers: list[LayerSpec], batch_tokens: int) -> int:
+def bitlathe_estimate_memory(layers: list[LayerSpec], batch_tokens: int) -> int | None:
     """Optional. The bytes that quantizing these layers takes, beyond their weights and results."""
 
 
@@ -124,6 +131,11 @@ def bitlathe_write_config(plan: Plan) -> dict[str, Any]:
 
 
 @_hookspec(firstresult=True)
+def bitlathe_remark(plan: Plan) -> list[str] | None:
+    """Optional. Notes for the user on what this format does with the plan."""
+
+
+@_hookspec(firstresult=True)
 def bitlathe_name_layer(layer: LayerSpec) -> str | None:
     """Optional. The name to store a layer under, where it is not `layer.disk_name`."""
 
@@ -150,8 +162,13 @@ def bitlathe_unpack(
 
 
 @_hookspec(firstresult=True)
-def bitlathe_check_runtimes(plan: Plan, config: Mapping[str, Any]) -> list[Runtime]:
+def bitlathe_check_runtimes(plan: Plan, config: Mapping[str, Any]) -> list[Runtime] | None:
     """Optional. Which runtimes will load the planned checkpoint, and if not, why."""
+
+
+@_hookspec(firstresult=True)
+def bitlathe_count_splits(plan: Plan) -> list[int] | None:
+    """Optional, and for adapters too. The numbers of GPUs that a server can split it over."""
 
 
 # Packers whose manifest names a container
@@ -168,7 +185,7 @@ def bitlathe_open_container(path: Path) -> StoredTensors:
 
 
 @_hookspec(firstresult=True)
-def bitlathe_measure_container(plan: Plan, specs: Mapping[str, TensorSpec]) -> int:
+def bitlathe_measure_container(plan: Plan, specs: Mapping[str, TensorSpec]) -> int | None:
     """Optional. The bytes that these tensors will take, if the container changes that."""
 
 

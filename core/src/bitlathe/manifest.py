@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from bitlathe.errors import RecipeError
 
 __all__ = [
+    "WHOLE_ROW",
     "AdapterManifest",
     "AlgorithmManifest",
     "AllocatorManifest",
@@ -19,6 +20,9 @@ __all__ = [
     "Options",
     "PackerManifest",
 ]
+
+WHOLE_ROW = -1
+"""As a group size: one group for each output channel."""
 
 
 class Options(BaseModel):
@@ -93,6 +97,10 @@ class Capabilities:
     lowest_zero: int = 0
     shape_multiples: tuple[int, int] = (1, 1)
     """A layer's (output, input) widths must be multiples of these, or it stays in float."""
+
+    def fits(self, shape: tuple[int, int]) -> bool:
+        rows, columns = self.shape_multiples
+        return shape[0] % rows == 0 and shape[1] % columns == 0
 
 
 @dataclass(frozen=True, kw_only=True)

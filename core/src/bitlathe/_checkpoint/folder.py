@@ -8,7 +8,7 @@ from typing import Any
 
 from rich import filesize
 
-from bitlathe._text import is_utf8
+from bitlathe._support.text import is_utf8
 from bitlathe.errors import OutputError
 
 

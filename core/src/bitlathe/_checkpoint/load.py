@@ -13,11 +13,11 @@ from bitlathe._model.skeleton import build_skeleton, quiet_transformers
 
 
 def materialize(
-    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | None, trust_remote_code: bool
+    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | None = None
 ) -> Any:
     dtype = dtype or (torch.float32 if device.type == "cpu" else checkpoint.model.dtype)
     # A fresh skeleton, because adapters have rewired the checkpoint's own.
-    model = build_skeleton(checkpoint.files, trust_remote_code, runnable=True)
+    model = build_skeleton(checkpoint.files, runnable=True)
     parameters = dict(model.named_parameters(remove_duplicate=False))
     ties, stored = tied_parameters(model), checkpoint.model.layout.sources
     loaded: dict[str, torch.Tensor] = {}

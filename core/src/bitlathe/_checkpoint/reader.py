@@ -1,144 +1,169 @@
 """Open a quantized checkpoint in any installed format, ours or another tool's."""
 
-import os
-from collections.abc import Sequence
+from collections.abc import Collection
+from dataclasses import dataclass
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from bitlathe._model.files import ModelFiles
+from bitlathe import hooks
+from bitlathe._model.files import Access, Location, ModelFiles
 from bitlathe._model.model import Model
 from bitlathe._model.skeleton import build_skeleton
 from bitlathe._plan.contents import PackedLayer
 from bitlathe._plan.schemes import declare_schemes
 from bitlathe._plan.target import grid_limits
 from bitlathe._plugins.discovery import Catalog
-from bitlathe._plugins.selection import Plugins, bystanders
-from bitlathe.contracts import GridLimits, Plan, QuantizedWeight, Scheme, Slot, TensorSpec
+from bitlathe._plugins.selection import Plugins, always_on
+from bitlathe.contracts import (
+    GridLimits,
+    LayerSpec,
+    Plan,
+    QuantizedWeight,
+    Reading,
+    Scheme,
+    TensorSpec,
+)
 from bitlathe.errors import ModelError, RecipeError
+from bitlathe.manifest import WHOLE_ROW
+
+
+@dataclass(frozen=True)
+class _WithStandIns:
+    """Lists each packed layer as one `.weight`, so that the model's layout comes out as usual."""
+
+    files: ModelFiles
+    packed: Collection[str]
+
+    def specs(self) -> dict[str, TensorSpec]:
+        specs = {
+            key: spec
+            for key, spec in self.files.tensors.items()
+            if key.endswith(".bias") or key.rpartition(".")[0] not in self.packed
+        }
+        stand_in = TensorSpec((), torch.float16)
+        return specs | {f"{name}.weight": stand_in for name in sorted(self.packed)}
+
+    def read(self, name: str) -> Tensor:
+        return self.files.read(name)
 
 
 class Checkpoint:
-    """Presents each packed layer as if it were a `.weight`, so that it loads like any model."""
+    """Its `model` reads each packed layer dequantized, and so runs like any other."""
 
-    def __init__(
-        self,
-        name: str | os.PathLike[str],
-        trust_remote_code: bool,
-        disabled: Sequence[str] = (),
-        *,
-        runnable: bool,
-    ) -> None:
-        self.files = ModelFiles(name)
-        self.config = self.files.config.get("quantization_config")
+    def __init__(self, location: Location, access: Access, *, runnable: bool) -> None:
+        self.files = ModelFiles(location, access)
+        self.config: Any = self.files.config.get("quantization_config")
         if not isinstance(self.config, dict):
             raise ModelError(
-                f"{name} is not quantized: its config.json has no quantization_config."
+                f"{location} is not quantized: its config.json has no quantization_config."
             )
         catalog, method = Catalog(), self.config.get("quant_method")
-        packers = [p for p in catalog.working("packer") if p.manifest.quant_method == method]
-        if not packers:
-            raise ModelError(f"No installed packer reads the format of {name} ({method}).")
-        self.packer = packers[0]
-        self.plugins = Plugins([self.packer, *bystanders(catalog, ["adapter"], disabled)])
-        try:
-            reading = self.plugins.call("read_config", document=self.config)
-        except RecipeError as error:
-            raise ModelError(f"{name} cannot be read: {error}") from None
-        if reading is None:
-            raise ModelError(f"The {self.packer} does not recognise the config of {name}.")
-        if container := self.packer.manifest.container:
-            self.files.open_container(container, self._open_container)
-        else:
-            self.files.open_weights()
-        self.files.download(weights=True)
+        if not (packer := catalog.reader_of(method)):
+            raise ModelError(f"No installed packer reads the format of {location} ({method}).")
+        self.packer = packer
+        self.plugins = Plugins([packer, *always_on(catalog, ["adapter"], access.disabled)])
+        reading = self._read_config(location)
+        stored_packed = self._open_weights(reading)
 
-        self._describe = cache(self._ask_packer)
-        probe = Scheme(reading.recipe.bits, reading.recipe.group_size or -1)
-        width = 1024 * max(probe.group_size, 1)
-        ending = "." + next(iter(self._ask_packer((1024, width), probe, GridLimits())))
-        self._prefixes = {k.removesuffix(ending) for k in self.files.tensors if k.endswith(ending)}
-        self.tensors = {
-            key: spec
-            for key, spec in self.files.tensors.items()
-            if key.endswith(".bias") or key.rpartition(".")[0] not in self._prefixes
-        }
-        stand_in = TensorSpec((), GridLimits().scale_dtype)
-        self.tensors |= {f"{prefix}.weight": stand_in for prefix in sorted(self._prefixes)}
-
-        skeleton = build_skeleton(self.files, trust_remote_code, runnable=runnable)
-        self.model = Model(self, skeleton, self.plugins)
-        self.plan = Plan(
+        stored = _WithStandIns(self.files, stored_packed)
+        skeleton = build_skeleton(self.files, runnable=runnable)
+        self.model = Model(self.files, stored, skeleton, self.plugins)
+        names = self._stored_names()
+        draft = Plan(
             model=self.files.name,
             source_folder=self.files.folder,
             recipe=reading.recipe,
             layout=self.model.layout,
             layers=[],
-            limits=grid_limits([self.packer.capabilities({})], self.model.dtype),
+            limits=grid_limits([packer.capabilities({})], self.model.dtype),
             regroups=reading.regroups,
         )
+        packed_specs = {spec for spec, name in names.items() if name in stored_packed}
+        self.plan = declare_schemes(draft, packed_specs)
+        self.strays = stored_packed - set(names.values())
+        """Packed tensors that belong to no layer of the model."""
         self.packed: list[PackedLayer] = []
         self.undeclared: list[str] = []
         """Layers that are packed although the config keeps them in float."""
         self.unpacked: list[str] = []
         """Layers that the config declares quantized although they are not packed."""
-        self._match_layers()
-
-    def read(self, name: str) -> Tensor:
-        return self.files.read(name)
+        self._match_layers(names, packed_specs)
 
     def unpack(self, layer: PackedLayer) -> QuantizedWeight:
         names = {suffix: f"{layer.stored_name}.{suffix}" for suffix in layer.tensors}
-        weight: QuantizedWeight = self.plugins.call(
-            "unpack",
-            tensors={suffix: self.read(name) for suffix, name in names.items()},
+        return self.plugins.call(
+            hooks.bitlathe_unpack,
+            tensors={suffix: self.files.read(name) for suffix, name in names.items()},
             shape=layer.spec.shape,
             scheme=layer.scheme,
             config=self.config,
         )
-        return weight
 
-    def _open_container(self, path: Path) -> Any:
-        return self.plugins.call("open_container", path=path)
+    def _read_config(self, location: Location) -> Reading:
+        try:
+            reading = self.plugins.call(hooks.bitlathe_read_config, document=self.config)
+        except RecipeError as error:
+            raise ModelError(f"{location} cannot be read: {error}") from None
+        if reading is None:
+            raise ModelError(f"The {self.packer} does not recognise the config of {location}.")
+        return reading
 
-    def _ask_packer(self, shape: tuple[int, int], scheme: Scheme, limits: GridLimits) -> Any:
+    def _open_weights(self, reading: Reading) -> set[str]:
+        """Returns the stored names of the packed layers."""
+        if container := self.packer.manifest.container:
+            self.files.open_container(
+                container, lambda path: self.plugins.call(hooks.bitlathe_open_container, path=path)
+            )
+        specs = self.files.specs()
+        self.files.download(weights=True)
+        probe = Scheme(reading.recipe.bits, reading.recipe.group_size or WHOLE_ROW)
+        width = 1024 * max(probe.group_size, 1)
+        ending = "." + next(iter(self._describe((1024, width), probe, GridLimits())))
+        return {key.removesuffix(ending) for key in specs if key.endswith(ending)}
+
+    def _describe(
+        self, shape: tuple[int, int], scheme: Scheme, limits: GridLimits
+    ) -> dict[str, TensorSpec]:
         return self.plugins.call(
-            "describe_tensors", shape=shape, scheme=scheme, limits=limits, config=self.config
+            hooks.bitlathe_describe_tensors,
+            shape=shape,
+            scheme=scheme,
+            limits=limits,
+            config=self.config,
         )
 
-    def _match_layers(self) -> None:
-        stored = {key.removesuffix(".weight") for key in self.tensors if key.endswith(".weight")}
-        self.strays = set(self._prefixes)
-        """Packed tensors that belong to no layer of the model."""
-        names = {
-            spec: next((name for name in spec.spellings if name in stored), None)
-            for spec in self.plan.layout.layers.values()
-        }
-        declare_schemes(self.plan, {s for s, name in names.items() if name in self._prefixes})
-        split = {
-            s.fused_into for s, name in names.items() if s.is_expert and name in self._prefixes
-        }
+    def _stored_names(self) -> dict[LayerSpec, str]:
+        """The layers that are stored as tensors of their own, packed or not."""
+        names = {}
+        for spec in self.model.layout.layers.values():
+            if stored := [
+                name for name in spec.spellings if f"{name}.weight" in self.model.tensors
+            ]:
+                names[spec] = stored[0]
+        return names
+
+    def _match_layers(self, names: dict[LayerSpec, str], packed: set[LayerSpec]) -> None:
+        describe, model = cache(self._describe), self.model
+        # Once one expert is packed, all of its block's are stored one by one.
+        split = {spec.fused_into for spec in packed if spec.is_expert}
         for layer in self.plan.layers:
-            spec, name = layer.spec, names[layer.spec]
+            spec, name = layer.spec, names.get(layer.spec, "")
             is_split = spec.is_expert and spec.fused_into in split
-            self.strays.discard(name or "")
-            if name and name in self._prefixes and layer.scheme:
-                tensors = self._describe(spec.shape, layer.scheme, self.plan.limits)
+            if spec in packed and layer.scheme:
+                tensors = describe(spec.shape, layer.scheme, self.plan.limits)
                 self.packed.append(PackedLayer(spec, layer.scheme, name, tensors))
-                self._add_part(spec.weight, partial(self._dequantize, self.packed[-1]))
-            elif name in self._prefixes:
+                model.add_part(spec.weight, partial(self._dequantize, self.packed[-1]))
+            elif spec in packed:
                 self.undeclared.append(spec.name)
             elif layer.scheme or (is_split and not name):
                 self.unpacked.append(spec.name)
             elif is_split:
-                self._add_part(spec.weight, partial(self.read, f"{name}.weight"))
-            if is_split and spec.bias and f"{name}.bias" in self.tensors:
-                self._add_part(spec.bias, partial(self.read, f"{name}.bias"))
-
-    def _add_part(self, slot: Slot, read: Any) -> None:
-        self.model.parts.setdefault(slot.parameter, []).append((slot, read))
+                model.add_part(spec.weight, partial(self.files.read, f"{name}.weight"))
+            if is_split and spec.bias and f"{name}.bias" in model.tensors:
+                model.add_part(spec.bias, partial(self.files.read, f"{name}.bias"))
 
     def _dequantize(self, layer: PackedLayer) -> Tensor:
         return self.unpack(layer).dequantize()

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from bitlathe._model.files import INDEX_FILE, SINGLE_FILE, list_folder
 from bitlathe._recipe.record import RECORD_FILE, Record, read_record
-from bitlathe._text import some
+from bitlathe._support.text import some
 from bitlathe.errors import BitlatheError
 
 KEPT_FOLDER = ".bitlathe-kept"

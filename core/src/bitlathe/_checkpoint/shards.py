@@ -17,7 +17,7 @@ from torch import Tensor
 from bitlathe._checkpoint.folder import sync, write_json
 from bitlathe._model.files import INDEX_FILE, SINGLE_FILE
 from bitlathe._model.tensor_files import DTYPES, SafetensorsFile
-from bitlathe._tensors import in_pieces
+from bitlathe._support.tensors import in_pieces
 from bitlathe.contracts import TensorSpec
 
 MAX_SHARD_BYTES = 4 * 10**9

@@ -1,22 +1,20 @@
 """Check a checkpoint's config against its tensors, and its tensors against each other."""
 
-import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
+from bitlathe import hooks
 from bitlathe._checkpoint.reader import Checkpoint
-from bitlathe._model.files import INDEX_FILE
+from bitlathe._model.files import INDEX_FILE, Access, Location
 from bitlathe._plan.contents import PackedLayer
-from bitlathe._tensors import in_pieces, is_finite
-from bitlathe._text import some
+from bitlathe._support.tensors import in_pieces, is_finite
+from bitlathe._support.text import some
 from bitlathe.contracts import Verification
 from bitlathe.errors import ModelError
 
 
-def verify_checkpoint(
-    name: str | os.PathLike[str], trust_remote_code: bool, disabled: Sequence[str] = ()
-) -> Verification:
-    return inspect(Checkpoint(name, trust_remote_code, disabled, runnable=False))
+def verify_checkpoint(location: Location, access: Access) -> Verification:
+    return inspect(Checkpoint(location, access, runnable=False))
 
 
 def inspect(checkpoint: Checkpoint) -> Verification:
@@ -38,9 +36,11 @@ def inspect(checkpoint: Checkpoint) -> Verification:
         warnings.append(f"Layers that runtimes fuse differ in scheme: {some(conflicts)}.")
     if checkpoint.strays:
         warnings.append(f"The model class does not load {some(sorted(checkpoint.strays))}.")
-    runtimes = []
+    runtimes = None
     if plan.quantized and not problems:
-        runtimes = checkpoint.plugins.call("check_runtimes", plan=plan, config=checkpoint.config)
+        runtimes = checkpoint.plugins.call(
+            hooks.bitlathe_check_runtimes, plan=plan, config=checkpoint.config
+        )
     return Verification(
         checkpoint.packer.name, len(checkpoint.packed), problems, warnings, runtimes or []
     )
@@ -68,12 +68,10 @@ def _orphans(checkpoint: Checkpoint) -> list[str]:
     return [key for key in checkpoint.model.conversion.unused if key.rpartition(".")[2] in suffixes]
 
 
-def open_sound(
-    name: str | os.PathLike[str], trust_remote_code: bool, disabled: Sequence[str]
-) -> Checkpoint:
-    checkpoint = Checkpoint(name, trust_remote_code, disabled, runnable=True)
+def open_to_run(location: Location, access: Access) -> Checkpoint:
+    checkpoint = Checkpoint(location, access, runnable=True)
     if problems := structural_problems(checkpoint):
-        raise ModelError(f"{name} is faulty. {' '.join(problems)}")
+        raise ModelError(f"{location} is faulty. {' '.join(problems)}")
     return checkpoint
 
 
@@ -110,7 +108,7 @@ def _value_faults(checkpoint: Checkpoint, layer: PackedLayer) -> Iterator[str]:
 
 
 def _is_finite(checkpoint: Checkpoint, key: str) -> bool:
-    return all(is_finite(piece) for _, piece in in_pieces(checkpoint.read, key))
+    return all(is_finite(piece) for _, piece in in_pieces(checkpoint.files.read, key))
 
 
 def _index_problems(checkpoint: Checkpoint) -> list[str]:

@@ -14,8 +14,9 @@ from bitlathe._checkpoint.folder import sync, write_json
 from bitlathe._checkpoint.replacing import is_weight_file, plan_clearing
 from bitlathe._checkpoint.shards import Shards
 from bitlathe._model.files import list_folder
+from bitlathe._plan.blocks import BlockRecord
 from bitlathe._recipe.record import Provenance
-from bitlathe._text import some
+from bitlathe._support.text import some
 from bitlathe.contracts import Recipe, Rule
 from bitlathe.errors import OutputError, RecipeError
 from bitlathe.manifest import Options
@@ -31,15 +32,6 @@ _WORDS = {
     "data_digest": "the calibration data",
     "converted_from": "the checkpoint",
 }
-
-
-class BlockRecord(Options):
-    notes: dict[str, list[str]] = Field(default_factory=dict)
-    tokens_per_expert: dict[str, int] = Field(default_factory=dict)
-    weight_errors: dict[str, float] = Field(default_factory=dict)
-    seconds: dict[str, float] = Field(default_factory=dict)
-    checksum: int | None = None
-    """Of the block's bytes in the working files. Version 1 of the state has none."""
 
 
 class _State(Options):

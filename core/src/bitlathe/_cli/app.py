@@ -8,10 +8,10 @@ import typer
 
 from bitlathe._cli import commands, plugin_commands
 from bitlathe._cli.flags import with_option_flags
-from bitlathe._cli.habits import respelled
-from bitlathe._heap import reuse_freed_memory
+from bitlathe._cli.habits import translate_flags
 from bitlathe._plugins.discovery import KINDS, Catalog
 from bitlathe._recipe.settings import Settings
+from bitlathe._support.heap import reuse_freed_memory
 
 _EPILOG = "A switch is turned off by its --no- form, such as --no-signed-scales."
 
@@ -40,4 +40,4 @@ def run_app() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name may be in any encoding
-    build_app()(respelled(sys.argv[1:]), prog_name="bitlathe")
+    build_app()(translate_flags(sys.argv[1:]), prog_name="bitlathe")

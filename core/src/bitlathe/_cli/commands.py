@@ -9,7 +9,7 @@ import typer
 
 import bitlathe
 from bitlathe._cli.shared import AsJson, Debug, print_json, reported
-from bitlathe._text import flag
+from bitlathe._support.text import flag
 from bitlathe.errors import BitlatheError, RecipeError
 
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A folder or a Hub id.")]
@@ -45,7 +45,8 @@ def quantize(
 def plan(model: ModelName, as_json: AsJson = False, debug: Debug = False, **options: Any) -> None:
     """Show what quantize would do, without reading any weights."""
     with reported(debug):
-        from bitlathe._cli import documents, views
+        from bitlathe._cli import documents
+        from bitlathe._console import views
 
         planned = bitlathe.plan(model, **options)
         if as_json:
@@ -122,8 +123,10 @@ def evaluate(
 ) -> None:
     """Compare checkpoints with their source: perplexity, KL divergence and top-1 agreement."""
     with reported(debug):
-        from bitlathe._cli import documents, views
-        from bitlathe._tasks import run_tasks
+        from bitlathe._cli import documents
+        from bitlathe._console import views
+        from bitlathe._jobs.tasks import run_tasks
+        from bitlathe._model.files import Access
 
         text: dict[str, Any] = {"source": source, "dataset": dataset, "seqlen": seqlen}
         text |= {"dataset_config": dataset_config, "dataset_split": dataset_split}
@@ -135,7 +138,7 @@ def evaluate(
         elif given := [name for name, value in text.items() if value is not None]:
             raise RecipeError(f"{flag(given[0])} has no effect with --tasks.")
         else:
-            shared = tasks.split(","), nsamples, device, trust_remote_code, disable or ()
+            shared = tasks.split(","), nsamples, device, Access(trust_remote_code, disable or ())
             with redirect_stdout(sys.stderr):
                 scores = [{"tasks": run_tasks(name, *shared)} for name in checkpoints]
         rows = [{"checkpoint": name, **own} for name, own in zip(checkpoints, scores, strict=True)]
@@ -157,9 +160,12 @@ def generate(
 ) -> None:
     """Print a checkpoint's greedy answer to PROMPT, through its chat template if it has one."""
     with reported(debug):
-        from bitlathe._generate import answer
+        from bitlathe._jobs.generate import answer
+        from bitlathe._model.files import Access
 
-        text = answer(checkpoint, prompt, max_new_tokens, device, trust_remote_code, disable or ())
+        text = answer(
+            checkpoint, prompt, max_new_tokens, device, Access(trust_remote_code, disable or ())
+        )
         if as_json:
             print_json({"text": text})
         else:
@@ -175,7 +181,8 @@ def verify(
 ) -> None:
     """Check a checkpoint in any installed format, and say which runtimes will load it."""
     with reported(debug):
-        from bitlathe._cli import documents, views
+        from bitlathe._cli import documents
+        from bitlathe._console import views
 
         verdict = bitlathe.verify(
             checkpoint, trust_remote_code=trust_remote_code, disable=disable or ()

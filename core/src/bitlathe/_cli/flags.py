@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 from rich.markup import escape
 
 from bitlathe._plugins.discovery import Catalog
-from bitlathe._text import flag
+from bitlathe._support.text import flag
 
 _NEGATED = "negated__"
 

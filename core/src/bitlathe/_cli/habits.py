@@ -39,7 +39,7 @@ _WITH_A_VALUE: dict[str, Callable[[str], list[str]]] = {
 }
 
 
-def respelled(words: list[str]) -> list[str]:
+def translate_flags(words: list[str]) -> list[str]:
     result, remaining = [], list(words)
     while remaining and remaining[0] != "--":
         word = remaining.pop(0)

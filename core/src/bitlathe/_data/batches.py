@@ -10,8 +10,10 @@ import torch
 import transformers
 from torch import Tensor
 
+from bitlathe import hooks
 from bitlathe._data.chats import render_chat
 from bitlathe._data.sources import read_rows
+from bitlathe._model.files import ModelFiles
 from bitlathe._model.model import Model
 from bitlathe._model.skeleton import quiet_transformers
 from bitlathe._plugins.selection import Plugins
@@ -27,8 +29,8 @@ _UNSETTLED_TOKENS = 1024
 
 
 class Encoder:
-    def __init__(self, model: Model, plugins: Plugins, trust_remote_code: bool) -> None:
-        self._model, self._plugins, self._trust = model, plugins, trust_remote_code
+    def __init__(self, model: Model, plugins: Plugins) -> None:
+        self._model, self._plugins = model, plugins
         self._vocabulary = model.skeleton.get_input_embeddings().weight.shape[0]
         self._told_of_template = False
         self._left_out: set[str] = set()
@@ -62,11 +64,11 @@ class Encoder:
 
     @cached_property
     def tokenizer(self) -> Any:
-        return load_tokenizer(self._model.files, self._trust)
+        return load_tokenizer(self._model.files)
 
     @cached_property
     def _processor(self) -> Any:
-        return _load("AutoProcessor", self._model.files, self._trust)
+        return _load("AutoProcessor", self._model.files)
 
     @cached_property
     def _opening(self) -> list[int]:
@@ -109,8 +111,8 @@ class Encoder:
         return text
 
     def _with_images(self, row: Row) -> Batch:
-        encoded: Batch | None = self._plugins.call(
-            "encode_images",
+        encoded = self._plugins.call(
+            hooks.bitlathe_encode_images,
             messages=row.messages,
             images=row.images,
             processor=lambda: self._processor,
@@ -120,18 +122,18 @@ class Encoder:
         return encoded
 
 
-def load_tokenizer(files: Any, trust_remote_code: bool) -> Any:
-    tokenizer = _load("AutoTokenizer", files, trust_remote_code)
+def load_tokenizer(files: ModelFiles) -> Any:
+    tokenizer = _load("AutoTokenizer", files)
     if not tokenizer("a", add_special_tokens=False).input_ids:
         raise ModelError(f"{files.name} has no tokenizer files: add them, or give input_ids rows.")
     return tokenizer
 
 
-def _load(auto_class: str, files: Any, trust_remote_code: bool) -> Any:
+def _load(auto_class: str, files: ModelFiles) -> Any:
     try:
         with quiet_transformers():
             return getattr(transformers, auto_class).from_pretrained(
-                files.folder, trust_remote_code=trust_remote_code
+                files.folder, trust_remote_code=files.access.trust_remote_code
             )
     except Exception as error:
         what, reason = auto_class.removeprefix("Auto").lower(), " ".join(str(error).split())

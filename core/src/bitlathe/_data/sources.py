@@ -7,6 +7,7 @@ from importlib.resources import files
 
 from torch import Tensor
 
+from bitlathe import hooks
 from bitlathe._plugins.selection import Plugins
 from bitlathe.contracts import DataSource, Row
 from bitlathe.errors import BitlatheError, DataError
@@ -27,7 +28,7 @@ def read_rows(data: DataSource, plugins: Plugins) -> Iterator[Row]:
 
 
 def _adapted_rows(data: DataSource, plugins: Plugins) -> Iterator[Row]:
-    rows = plugins.call("read_rows", data=data, notice=plugins.notice)
+    rows = plugins.call(hooks.bitlathe_read_rows, data=data, notice=plugins.notice)
     if rows is None:
         raise DataError(
             f"No adapter in this run reads {data}: install bitlathe's `data` plugin, and leave "

@@ -4,10 +4,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -15,24 +13,29 @@ from bitlathe._data.batches import Batch
 from bitlathe._engine.device import device_budget, precision
 from bitlathe._engine.store import Store
 from bitlathe._engine.stream import Call, Stream, suspend
-from bitlathe._heap import Heap
+from bitlathe._engine.world import Machine
 from bitlathe._model.model import Model, assign
+from bitlathe._support.heap import Heap
 from bitlathe.contracts import LayerCall, Slot
 from bitlathe.contracts._products import linear
 
 Listener = Callable[[Sequence[LayerCall], list[list[Tensor]] | None], None]
 """Hears layer calls twice: before they are computed, and again with their outputs."""
+ReadUnit = Callable[[str | None], Mapping[str, Tensor]]
+"""Gives the parameters of a block, of the head, or for None of the rest."""
 
 
 class Runner(ExitStack):
     """While it is open, the skeleton's blocks and layers report to it."""
 
-    def __init__(
-        self, model: Model, device: torch.device, budget: int, spill: Path, offload: bool = False
-    ) -> None:
+    def __init__(self, model: Model, machine: Machine, read: ReadUnit) -> None:
         super().__init__()
-        self.model, self.layout, self.device = model, model.layout, device
-        self.store = Store(device, 0 if offload else device_budget(device), budget, spill)
+        self.model, self.layout, self.device = model, model.layout, machine.world.device
+        self._read = read
+        on_device = 0 if machine.offload else device_budget(self.device)
+        self.store = Store(self.device, on_device, machine.memory, machine.spill)
+        self.parameters: dict[str, Tensor] = {}
+        """Those of the loaded block."""
         self._tensors: Mapping[str, Tensor] = {}
         self._listener: Listener | None = None
         self._forwards: dict[str, Callable[..., Any]] = {}
@@ -41,7 +44,8 @@ class Runner(ExitStack):
         self._reader = self.enter_context(ThreadPoolExecutor(1))
         self._prefetched: dict[str, Future[Mapping[str, Tensor]]] = {}
 
-        self.layout.run_layers = self._run_layers
+        model.layer_runner = self._run_layers
+        self.callback(setattr, model, "layer_runner", None)
         for name, spec in self.layout.layers.items():
             if (spec.block or name == self.layout.head) and not spec.is_expert:
                 self._intercept(name, partial(self._run_layer, name))
@@ -60,7 +64,7 @@ class Runner(ExitStack):
         tables = tuple(f"{name}." for name, module in modules if isinstance(module, nn.Embedding))
         buffers = skeleton.named_buffers(remove_duplicate=False)
         assign(skeleton, self._on_device({n: b for n, b in buffers if not b.is_meta}))
-        empty = assign(skeleton, self._on_device(self.model.read(self.model.contents[None])))
+        empty = assign(skeleton, self._on_device(self._read(None)))
         streams = [Stream(skeleton, batches, self.store, self.device) for _ in range(count)]
         for stream in streams:
             self.callback(stream.close)
@@ -75,16 +79,16 @@ class Runner(ExitStack):
             self._heap.release()
         self._heap.release_if_grown()
         early = self._prefetched.pop(unit, None)
-        tensors = early.result() if early else self.model.read(self.model.contents[unit])
-        empty = assign(self.model.skeleton, self._on_device(tensors))
-        del early, tensors
+        self.parameters = self._on_device(early.result() if early else self._read(unit))
+        del early
+        empty = assign(self.model.skeleton, self.parameters)
         if upcoming and self.device.type != "cpu":
-            names = self.model.contents[upcoming]
-            self._prefetched[upcoming] = self._reader.submit(self.model.read, names)
+            self._prefetched[upcoming] = self._reader.submit(self._read, upcoming)
         try:
             yield
         finally:
             assign(self.model.skeleton, empty)
+            self.parameters = {}
 
     def tensor(self, slot: Slot) -> Tensor:
         owner, _, leaf = slot.parameter.rpartition(".")
@@ -152,8 +156,3 @@ class Runner(ExitStack):
             return self._forwards[name](inputs, *args, **kwargs)
         finally:
             assign(self.model.skeleton, original)
-
-
-def hidden_state(output: Any) -> Tensor:
-    state: Tensor = output if isinstance(output, Tensor) else output[0]
-    return state

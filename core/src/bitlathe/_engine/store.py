@@ -28,7 +28,7 @@ class Budget:
 
 
 class Store:
-    """Suspended forward passes hold their own tensors, so a tensor is moved by hollowing it out."""
+    """Suspended forward passes hold their own tensors, so a moved tensor is left empty in place."""
 
     def __init__(self, device: torch.device, on_device: int, in_ram: int, folder: Path) -> None:
         self._device, self._folder = device, folder
@@ -57,7 +57,12 @@ class Store:
                 torch.save(tensor.detach().to("cpu", copy=True), file)
             place = path
         self._places[tensor] = place
-        self._hollow(tensor)
+        self._empty_out(tensor)
+
+    def keep_all(self, value: Any) -> Any:
+        for tensor in tensors_in(value):
+            self.keep(tensor)
+        return value
 
     def share(self, tensor: Tensor, twin: Any) -> bool:
         """Let `tensor` use the memory of `twin` if they are equal, as batches' masks often are."""
@@ -83,9 +88,9 @@ class Store:
             tensor.data = self._load(tensor)
         yield
         for tensor in moved:
-            self._hollow(tensor)
+            self._empty_out(tensor)
 
-    def _hollow(self, tensor: Tensor) -> None:
+    def _empty_out(self, tensor: Tensor) -> None:
         if self._places[tensor] is not None:
             tensor.data = tensor.new_empty(0)
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from greenlet import getcurrent, greenlet
 from torch import Tensor
 
@@ -35,6 +36,22 @@ class Call:
         old = self.tensors()[0]
         args = tuple(state if value is old else value for value in self.args)
         return Call(self.unit, args, {k: state if v is old else v for k, v in self.kwargs.items()})
+
+
+@dataclass(frozen=True)
+class Bridge:
+    """The graph of the code that a model runs between two blocks."""
+
+    output: Tensor
+    next_input: Tensor
+
+    def back(self, gradient: Tensor) -> Tensor:
+        return torch.autograd.grad(self.next_input, self.output, gradient)[0]
+
+
+def hidden_state(output: Any) -> Tensor:
+    state: Tensor = output if isinstance(output, Tensor) else output[0]
+    return state
 
 
 def suspend(unit: str, *args: Any, **kwargs: Any) -> Any:
@@ -88,6 +105,21 @@ class Stream:
     def advance(self, index: int, output: Any) -> Any:
         """Give a batch its block's output. Returns the model's output if that ends the pass."""
         return self._resume(index, (output,), [])
+
+    def advance_with_graph(self, index: int, output: Any) -> Bridge | None:
+        """`advance` to the next block or the head. None if that gets the output as it is."""
+        leaf = hidden_state(output).detach().requires_grad_()
+        with torch.enable_grad():
+            sent = leaf.clone()  # which the model may change in place
+            unchanged = sent.grad_fn
+            self.advance(index, sent if isinstance(output, Tensor) else (sent, *output[1:]))
+        call = self._calls[index]
+        assert call is not None
+        received = call.tensors()[0]
+        if received.grad_fn is not unchanged:
+            return Bridge(leaf, received)
+        self._store.keep(received.detach_())
+        return None
 
     def close(self) -> None:
         for suspended in self._passes:

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from bitlathe._engine.runner import Runner, hidden_state
-from bitlathe._engine.stream import Stream
+from bitlathe._engine.runner import Runner
+from bitlathe._engine.stream import Stream, hidden_state
 from bitlathe.contracts import LayerCall
 
 

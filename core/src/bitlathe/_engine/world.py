@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import torch
@@ -29,10 +30,6 @@ class World:
     size: int = 1
     neighbours: int = 1
     """The processes on this machine, which share its memory."""
-
-    @classmethod
-    def alone(cls, device: str | None) -> Self:
-        return cls(choose_device(device))
 
     @classmethod
     def join(cls, device: str | None) -> Self:
@@ -124,6 +121,18 @@ class World:
 
         # The sender is another process of this very job.
         return torch.load(io.BytesIO(blob), map_location=place, weights_only=False)
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Where one process computes, and where it keeps activations."""
+
+    world: World
+    memory: int
+    spill: Path
+    """The folder for activations that do not fit in `memory`."""
+    offload: bool = False
+    """Whether they stay off the accelerator."""
 
 
 def _dumped(value: Any) -> bytes:

@@ -1,26 +1,24 @@
 """The layout that any transformers decoder has before adapters refine it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from bitlathe import hooks
 from bitlathe._model.conversion import Conversion
 from bitlathe._plugins.selection import Plugins
 from bitlathe.contracts import LayerSpec, Layout, Slot, TensorSpec
 from bitlathe.errors import ModelError
 
-# Siblings with these conventional names become one matrix in serving runtimes.
-_FUSED = {
-    **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
-    **dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj"),
-    **dict.fromkeys(("q_a_proj", "kv_a_proj_with_mqa"), "fused_qkv_a_proj"),
-}
-
 
 def describe(
-    model: Any, conversion: Conversion, tensors: Mapping[str, TensorSpec], plugins: Plugins
+    model: Any,
+    conversion: Conversion,
+    tensors: Mapping[str, TensorSpec],
+    run_layers: Callable[..., Any],
+    adapters: Plugins,
 ) -> Layout:
     modules = dict(model.named_modules())
     head = next((n for n, m in modules.items() if m is model.get_output_embeddings()), None)
@@ -40,8 +38,9 @@ def describe(
             for key in conversion.unused
             if key.endswith(".weight") and len(tensors[key].shape) == 2
         ],
+        run_layers=run_layers,
     )
-    plugins.call("describe_model", layout=layout)
+    adapters.collect(hooks.bitlathe_describe_model, layout=layout)
     if not layout.blocks:
         raise ModelError(
             f"{type(model).__name__} has no list of decoder blocks: it needs an adapter."
@@ -93,7 +92,6 @@ def _describe_layer(name: str, module: Any, conversion: Conversion) -> LayerSpec
     )
     direct = conversion.is_direct(parameter)
     source_name = conversion.sources[parameter][0].removesuffix(".weight") if direct else None
-    parent, _, leaf = name.rpartition(".")
     rows, columns = weight.view(module.weight).shape
     return LayerSpec(
         name=name,
@@ -103,6 +101,5 @@ def _describe_layer(name: str, module: Any, conversion: Conversion) -> LayerSpec
         weight=weight,
         bias=None if module.bias is None else Slot(f"{name}.bias"),
         kind=type(module).__name__,
-        fused_into=f"{parent}.{_FUSED[leaf]}" if leaf in _FUSED else None,
         float_reason=None if direct else "not stored as a tensor of its own",
     )

@@ -3,8 +3,9 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from bitlathe._model import hub, side_files
 from bitlathe._model.tensor_files import PickleFile, SafetensorsFile, parse_header
-from bitlathe._text import is_utf8, read_text, some
+from bitlathe._support.text import is_utf8, read_text, some
 from bitlathe.contracts import StoredTensors, TensorSpec
 from bitlathe.errors import ModelError
 
@@ -22,10 +23,24 @@ _ENTRY_FILES = [SINGLE_FILE, INDEX_FILE, "pytorch_model.bin", "pytorch_model.bin
 ADAPTER_FILE = "adapter_config.json"
 
 
-class ModelFiles:
-    """Opening reads only the config, and `open_weights` only the tensor headers."""
+Location = str | os.PathLike[str]
+"""A folder or a Hub id."""
 
-    def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
+
+@dataclass(frozen=True)
+class Access:
+    """The user's terms for opening a model."""
+
+    trust_remote_code: bool = False
+    disabled: Sequence[str] = ()
+    """The adapters and listeners to leave out."""
+
+
+class ModelFiles:
+    """Opening reads only the config, and `specs` only the tensor headers."""
+
+    def __init__(self, model: Location, access: Access, revision: str | None = None) -> None:
+        self.access = access
         path = Path(model).expanduser()
         self.on_hub = not path.exists() and hub.looks_like_hub_id(str(model))
         if self.on_hub:
@@ -83,7 +98,12 @@ class ModelFiles:
         self.tensors = self._files[name].specs()
         self.location = dict.fromkeys(self.tensors, name)
 
-    def open_weights(self) -> None:
+    def specs(self) -> dict[str, TensorSpec]:
+        if not self._files:
+            self._open_weights()
+        return self.tensors
+
+    def _open_weights(self) -> None:
         self.index = self._find_index()
         self._files = {name: self._reader(name) for name in self._weight_files()}
         self._watch(self._files)

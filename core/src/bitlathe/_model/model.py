@@ -1,8 +1,8 @@
 """An opened model: a skeleton, its layout, and a way to read any of its parameters."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,26 +11,25 @@ from bitlathe._model.conversion import Conversion
 from bitlathe._model.describe import describe, tied_parameters
 from bitlathe._model.files import ModelFiles
 from bitlathe._plugins.selection import Plugins
-from bitlathe._tensors import require_finite
-from bitlathe.contracts import Slot, TensorSpec
+from bitlathe._support.tensors import require_finite
+from bitlathe.contracts import LayerCall, Slot, StoredTensors
 from bitlathe.errors import ModelError
 
-
-class Tensors(Protocol):
-    files: ModelFiles
-    tensors: dict[str, TensorSpec]
-
-    def read(self, name: str) -> Tensor: ...
+RunLayers = Callable[[Sequence[LayerCall]], list[list[Tensor]]]
 
 
 class Model:
-    def __init__(self, source: Tensors, skeleton: Any, plugins: Plugins) -> None:
-        self.source, self.files, self.skeleton = source, source.files, skeleton
-        self.conversion = Conversion(skeleton, source.tensors)
+    def __init__(
+        self, files: ModelFiles, stored: StoredTensors, skeleton: Any, adapters: Plugins
+    ) -> None:
+        self.files, self.stored, self.skeleton = files, stored, skeleton
+        self.tensors = stored.specs()
+        self.conversion = Conversion(skeleton, self.tensors)
         self._refuse_rival_tensors()
-        self.layout = describe(skeleton, self.conversion, source.tensors, plugins)
-        self.parts: dict[str, list[tuple[Slot, Callable[[], Tensor]]]] = {}
-        """Parameters to assemble from parts, in place of the stored tensors' usual route."""
+        self.layer_runner: RunLayers | None = None
+        """Set by whoever is running the model, for the forwards that adapters have replaced."""
+        self.layout = describe(skeleton, self.conversion, self.tensors, self._run_layers, adapters)
+        self._parts: dict[str, list[tuple[Slot, Callable[[], Tensor]]]] = {}
         self._ties = tied_parameters(skeleton)
 
         self.contents: dict[str | None, list[str]] = defaultdict(list)
@@ -59,9 +58,31 @@ class Model:
     def dtype(self) -> torch.dtype:
         """The type that readers load the model in."""
         declared = self.files.config.get("dtype") or self.files.config.get("torch_dtype")
-        stored = (t.dtype for t in self.source.tensors.values() if t.dtype.is_floating_point)
+        stored = (t.dtype for t in self.tensors.values() if t.dtype.is_floating_point)
         dtype = getattr(torch, str(declared), None)
         return dtype if isinstance(dtype, torch.dtype) else next(stored, torch.float32)
+
+    def add_part(self, slot: Slot, read: Callable[[], Tensor]) -> None:
+        """Assemble a parameter from parts, in place of the stored tensors' usual route."""
+        self._parts.setdefault(slot.parameter, []).append((slot, read))
+
+    def stored_dtype(self, parameter: str) -> torch.dtype:
+        keys = self.conversion.sources.get(self._stored_as(parameter) or parameter)
+        return self.tensors[keys[0]].dtype if keys else self.dtype
+
+    def count(self, unit: str | None) -> int:
+        """The number of values in a block, in the head, or for None in the rest."""
+        return sum(self.conversion.state[name].numel() for name in self.contents[unit])
+
+    def vectors(self, unit: str) -> list[str]:
+        """A block's norm weights and biases."""
+        return [
+            name
+            for name in self.contents[unit]
+            if self.conversion.state[name].ndim == 1
+            and self.conversion.is_direct(name)
+            and name.endswith((".weight", ".bias"))
+        ]
 
     def faults(self) -> list[str]:
         """Parameters that the files lack, or hold in another shape than the config implies."""
@@ -70,16 +91,22 @@ class Model:
             stored, expected = self._stored_as(name), tuple(self.conversion.state[name].shape)
             if stored is None:
                 found.append(f"{name} is missing")
-            elif stored not in self.parts and self.conversion.is_direct(stored):
-                shape = self.source.tensors[self.conversion.sources[stored][0]].shape
+            elif stored not in self._parts and self.conversion.is_direct(stored):
+                shape = self.tensors[self.conversion.sources[stored][0]].shape
                 if shape != expected:
                     found.append(f"{name} has shape {list(shape)} in place of {list(expected)}")
         return found
 
-    def read(
-        self, names: Iterable[str], dtype: torch.dtype = torch.float32
-    ) -> Mapping[str, Tensor]:
+    def read(self, names: Iterable[str], dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
         return {name: self._read(name, dtype) for name in names}
+
+    def read_unit(self, unit: str | None) -> dict[str, Tensor]:
+        return self.read(self.contents[unit])
+
+    def _run_layers(self, calls: Sequence[LayerCall]) -> list[list[Tensor]]:
+        if self.layer_runner is None:
+            raise RuntimeError("layers can be run only while their block is loaded")
+        return self.layer_runner(calls)
 
     def _refuse_rival_tensors(self) -> None:
         """In the output's index they would take the place of the model's own."""
@@ -93,14 +120,14 @@ class Model:
     def _stored_as(self, name: str) -> str | None:
         candidates = name, self._ties.get(name)
         return next(
-            (c for c in candidates if c in self.parts or c in self.conversion.sources), None
+            (c for c in candidates if c in self._parts or c in self.conversion.sources), None
         )
 
     def _read(self, name: str, dtype: torch.dtype) -> Tensor:
         stored, expected = self._stored_as(name) or name, self.conversion.state[name]
-        if stored in self.parts:
+        if stored in self._parts:
             tensor = torch.empty(expected.shape, dtype=dtype)
-            for slot, read in self.parts[stored]:
+            for slot, read in self._parts[stored]:
                 slot.view(tensor).copy_(read())
             return tensor
         try:
@@ -113,7 +140,7 @@ class Model:
         return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
 
     def _read_finite(self, key: str) -> Tensor:
-        tensor = self.source.read(key)
+        tensor = self.stored.read(key)
         require_finite(tensor, f"The tensor {key} of {self.files.name}")
         return tensor
 

@@ -17,8 +17,9 @@ _AUTO_CLASSES = {
 }
 
 
-def build_skeleton(files: ModelFiles, trust_remote_code: bool, *, runnable: bool) -> Any:
+def build_skeleton(files: ModelFiles, *, runnable: bool) -> Any:
     """Parameters are on the meta device. If `runnable`, computed buffers such as RoPE are real."""
+    trust_remote_code = files.access.trust_remote_code
     remote = [name for name in _AUTO_CLASSES if name in files.config.get("auto_map", {})]
     model_type = files.config.get("model_type")
     if model_type not in transformers.CONFIG_MAPPING and not (remote and trust_remote_code):

@@ -4,17 +4,17 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 
-from bitlathe._plan.target import Target
+from bitlathe._plan.schemes import GROUP_SIZES
+from bitlathe._plan.target import Target, ask_packer
 from bitlathe._recipe.merge import Request
 from bitlathe._recipe.settings import DEFAULT_RUNTIMES
 from bitlathe.contracts import Choice, Plan, PlannedLayer, Rule, Scheme
 from bitlathe.errors import RecipeError
-from bitlathe.manifest import Capabilities
+from bitlathe.manifest import WHOLE_ROW, Capabilities
 
-_GROUP_SIZES = (32, 64, 128, -1)
 # More than a tensor's entry in a file's header and index takes.
 _HEADER_BYTES = 200
 
@@ -29,10 +29,12 @@ class Budget:
     runtimes: set[str]
     """Those that must load the result."""
     text: str
+    """What decides the allocation, to tell whether a stored one still holds."""
+    preview: Target
+    """The first target, with the sizes that the budget allows."""
 
 
 def make_budget(request: Request, targets: list[Target], capabilities: Capabilities) -> Budget:
-    """Also sets the first plan's sizes to what the budget allows."""
     settings, target, plan = request.settings, targets[0], targets[0].plan
     offers = _Offers(request, targets, capabilities)
     choices = offers.choices()
@@ -59,16 +61,18 @@ def make_budget(request: Request, targets: list[Target], capabilities: Capabilit
             f"{math.ceil((least + rest + headers) / 1e4) / 100:.2f}MB."
         )
     used = min(allowed, most)
-    plan.output_bytes, plan.bits_per_weight = rest + used, 8 * used / weights
-    plan.notes.append(
+    note = (
         f"The run measures the model first, then replaces the schemes of {len(choices)} sets of "
         f"layers to fit the budget, among those that load in {', '.join(sorted(offers.runtimes))}."
+    )
+    preview = target.with_plan(
+        output_bytes=rest + used, bits_per_weight=8 * used / weights, notes=[*plan.notes, note]
     )
     allocator = next(plugin for plugin in request.helpers if plugin.kind == "allocator")
     text += (
         f" for {sorted(offers.runtimes)} by {allocator.name}({allocator.options(request.options)})"
     )
-    return Budget(choices, allowed - fixed, offers.runtimes, text)
+    return Budget(choices, allowed - fixed, offers.runtimes, text, preview)
 
 
 def as_rules(plan: Plan, choices: Sequence[Choice], schemes: Sequence[Scheme]) -> list[Rule]:
@@ -77,13 +81,8 @@ def as_rules(plan: Plan, choices: Sequence[Choice], schemes: Sequence[Scheme]) -
         for spec in (plan.layout.layers[name] for name in choice.layers):
             whole_set = spec.fused_into if spec.is_expert else None
             pattern = rf"^{re.escape(whole_set)}\." if whole_set else spec.name
-            rules[pattern] = Rule(
-                pattern=pattern,
-                match="regex" if whole_set else "name",
-                bits=scheme.bits,
-                group_size=scheme.group_size,
-                symmetric=scheme.symmetric,
-            )
+            match = "regex" if whole_set else "name"
+            rules[pattern] = Rule.parse({"pattern": pattern, "match": match, **asdict(scheme)}, "")
     return list(rules.values())
 
 
@@ -128,7 +127,7 @@ class _Offers:
         rules = {layer.rule for layer in layers if layer.rule}
         widths = {layer.spec.shape[1] for layer in layers}
         symmetries = {layer.scheme.symmetric for layer in layers if layer.scheme}
-        offered = self._capabilities.group_sizes or _GROUP_SIZES
+        offered = self._capabilities.group_sizes or (*GROUP_SIZES, WHOLE_ROW)
         pinned = {rule.group_size for rule in rules if rule.group_size}
         return [
             Scheme(bits, size, symmetric)
@@ -152,14 +151,12 @@ class _Offers:
             tried = [
                 replace(p, scheme=scheme) if p.spec in changed else p for p in target.plan.layers
             ]
-            plan = replace(target.plan, layers=tried, notes=[])
             try:
-                config = target.plugins.call("write_config", plan=plan)
+                _, plan = ask_packer(replace(target.plan, layers=tried), target.plugins)
             except RecipeError:
                 return False
             needed = self.runtimes & {r.name for r in target.plan.runtimes if not r.refusal}
-            runtimes = target.plugins.call("check_runtimes", plan=plan, config=config) or []
-            if any(runtime.refusal and runtime.name in needed for runtime in runtimes):
+            if any(runtime.refusal and runtime.name in needed for runtime in plan.runtimes):
                 return False
         return True
 

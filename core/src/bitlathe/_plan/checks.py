@@ -1,13 +1,11 @@
 """Check a plan against the format and the runtimes, before any work."""
 
+from bitlathe._plan.schemes import GROUP_SIZES
 from bitlathe._plugins.discovery import Catalog, Plugin
-from bitlathe._text import some
-from bitlathe.contracts import Plan, Scheme
+from bitlathe._support.text import some
+from bitlathe.contracts import Plan
 from bitlathe.errors import RecipeError
-from bitlathe.manifest import Capabilities
-
-_GROUP_SIZES = (16, 32, 64, 128, 256)
-_TENSOR_PARALLEL_SIZES = (1, 2, 4, 8, 16)
+from bitlathe.manifest import WHOLE_ROW, Capabilities
 
 
 def require_format_fits(plan: Plan, packer: Plugin, catalog: Catalog) -> None:
@@ -23,7 +21,7 @@ def require_format_fits(plan: Plan, packer: Plugin, catalog: Catalog) -> None:
     ]
     if misfits:
         widths = {spec.shape[1] for spec, _ in plan.quantized}
-        offered = capabilities.group_sizes or (*_GROUP_SIZES, -1)
+        offered = capabilities.group_sizes or (16, *GROUP_SIZES, 256, WHOLE_ROW)
         fitting = [str(size) for size in offered if all(width % size == 0 for width in widths)]
         raise RecipeError(
             f"The group size does not divide the width of {some(misfits)}. "
@@ -50,7 +48,7 @@ def _lack(plan: Plan, capabilities: Capabilities) -> str | None:
         return "layers that differ in scheme"
     rows, columns = capabilities.shape_multiples
     for spec, _ in plan.quantized:
-        if spec.shape[0] % rows or spec.shape[1] % columns:
+        if not capabilities.fits(spec.shape):
             return (
                 f"{spec.name}, whose shape {list(spec.shape)} is no multiple of {rows} x {columns}"
             )
@@ -80,28 +78,3 @@ def find_problems(plan: Plan) -> list[str]:
         reasons = "; ".join(f"{runtime.name}: {runtime.refusal}" for runtime in plan.runtimes)
         problems.append(f"No known runtime would load the result ({reasons}).")
     return problems
-
-
-def tensor_parallel_sizes(plan: Plan) -> list[int]:
-    """The numbers of GPUs over which the heads, and every layer's groups, split evenly."""
-    config = plan.layout.model.config.get_text_config()
-    heads = getattr(config, "num_attention_heads", 1)
-    shared = getattr(config, "num_key_value_heads", None) or heads
-    hidden = getattr(config, "hidden_size", None)
-    # The layers that write to the residual stream are split by input, and so by group.
-    by_input = {
-        (spec.shape[1], scheme)
-        for spec, scheme in plan.quantized
-        if spec.shape[0] == hidden and (spec.is_expert or not spec.fused_into)
-    }
-    return [
-        size
-        for size in _TENSOR_PARALLEL_SIZES
-        if heads % size == 0 and (shared % size == 0 or size % shared == 0)
-        if all(_splits(width, scheme, size) for width, scheme in by_input)
-    ]
-
-
-def _splits(width: int, scheme: Scheme, parts: int) -> bool:
-    whole_words = width * scheme.bits % (32 * parts) == 0
-    return parts == 1 or (whole_words and width % (parts * max(scheme.group_size, 1)) == 0)

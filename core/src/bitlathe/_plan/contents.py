@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
+from bitlathe import hooks
 from bitlathe._model.files import ModelFiles
 from bitlathe._model.model import Model
 from bitlathe._plugins.discovery import Catalog
 from bitlathe._plugins.selection import Plugins
 from bitlathe._recipe.record import RECORD_FILE
-from bitlathe._text import some
+from bitlathe._support.text import some
 from bitlathe.contracts import LayerSpec, Plan, Scheme, Slot, TensorSpec
 
 
@@ -64,12 +65,16 @@ def list_contents(
     @cache
     def describe(shape: tuple[int, int], scheme: Scheme) -> Any:
         return plugins.call(
-            "describe_tensors", shape=shape, scheme=scheme, limits=plan.limits, config=config
+            hooks.bitlathe_describe_tensors,
+            shape=shape,
+            scheme=scheme,
+            limits=plan.limits,
+            config=config,
         )
 
     units: dict[str | None, Contents] = defaultdict(Contents)
     units.update({unit: Contents() for unit in [None, *plan.layout.blocks]})
-    sources, stored = plan.layout.sources, model.source.tensors
+    sources, stored = plan.layout.sources, model.tensors
     split = {spec.fused_into for spec, _ in plan.quantized if spec.is_expert}
     gone: set[str] = set()
     for layer in plan.layers:
@@ -78,7 +83,7 @@ def list_contents(
         if not (layer.scheme or is_split):
             continue
         contents = units[spec.block or spec.name]
-        name = plugins.call("name_layer", layer=spec) or spec.disk_name
+        name = plugins.call(hooks.bitlathe_name_layer, layer=spec) or spec.disk_name
         gone.update(sources.get(spec.weight.parameter, ()))
         # A checkpoint that is being converted has stored its experts one by one already.
         suffixes = ("weight", "bias") if is_split else ("weight",)

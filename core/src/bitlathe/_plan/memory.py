@@ -1,23 +1,39 @@
 """Estimate a run's peak memory from shapes alone."""
 
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import torch
 
+from bitlathe import hooks
 from bitlathe._model.model import Model
-from bitlathe._plan.contents import Contents
+from bitlathe._plan.blocks import BlockPlan
 from bitlathe._plugins.selection import Plugins
-from bitlathe.contracts import LayerSpec, Plan
+from bitlathe.contracts import LayerSpec, Recipe
 
 # Measured on Linux: Python with torch and transformers, and what calibrating adds to that.
 _LIBRARIES = 430e6
 _CALIBRATION_LIBRARIES = 140e6
 _FLOAT = 4
+# By the number of streams. Each keeps its embeddings and its state, the reference its output too.
+_STATES_PER_SEQUENCE = {0: 0, 1: 2, 2: 5}
 # For a budget. Sums over whole layers settle after few tokens, and each is stored at every block.
 MEASURED_SEQUENCES = 16
 
 
-def default_budget() -> int:
+@dataclass(frozen=True)
+class Resources:
+    """What one process of a run has to work with."""
+
+    device: torch.device
+    memory: int
+    """The RAM for activations. The rest of them go to disk."""
+    processes: int = 1
+
+
+def default_memory() -> int:
     """Half of the free memory, within a container's limit if there is one."""
     free = psutil.virtual_memory().available
     limit = Path("/sys/fs/cgroup/memory.max")
@@ -35,49 +51,42 @@ def waiting_width(layers: list[LayerSpec], model: Model) -> int:
     return max(2 * hidden + dense, 5 * hidden, 2 * hidden + routed * experts_per_token)
 
 
-def stored_bytes(plan: Plan, model: Model, streams: int, measures: bool, processes: int) -> int:
-    """The activations that one process keeps between blocks, in memory or on disk."""
-    recipe = plan.recipe
+def stored_bytes(recipe: Recipe, model: Model, streams: int, backward_sequences: int) -> int:
+    """The activations that a run keeps between blocks. A backward walk keeps every block's."""
     sequence = _FLOAT * (recipe.seqlen or 0) * model.hidden_size
-    # Each stream keeps its embeddings and its current state, and the reference its output too.
-    states = (recipe.nsamples or 0) * (0, 2, 5)[streams]
-    if measures:
-        measured = min(recipe.nsamples or 0, max(MEASURED_SEQUENCES, processes))
-        states = max(states, measured * (len(plan.layout.blocks) + 3))
-    return sequence * states // processes
+    forward = (recipe.nsamples or 0) * _STATES_PER_SEQUENCE[streams]
+    backward = min(recipe.nsamples or 0, backward_sequences) * (len(model.layout.blocks) + 3)
+    return sequence * max(forward, backward)
 
 
 def estimate_peak(
-    plan: Plan,
+    recipe: Recipe,
     model: Model,
-    units: dict[str | None, Contents],
-    plugins: Plugins,
+    blocks: Iterable[BlockPlan],
+    algorithm: Plugins,
     streams: int,
     stored: int,
-    budget: int,
+    memory: int,
 ) -> int:
-    def floats(unit: str | None) -> int:
-        return sum(model.conversion.state[name].numel() for name in model.contents[unit])
-
-    recipe = plan.recipe
     length = (recipe.seqlen or 0) if streams else 0
-    tokens, batch_tokens = length * (recipe.nsamples or 0), length * (recipe.batch_size or 0)
-    largest_outside = max(
-        (model.conversion.state[n].numel() for n in model.contents[None]), default=0
-    )
-    peaks = (
-        [_FLOAT * floats(None) + 2 * largest_outside + min(stored / 2, budget)] if streams else []
-    )
+    tokens = length * (recipe.nsamples or 0)
+    batch_tokens = length * (recipe.batch_size or 0)
+    peaks = []
+    if streams:
+        outside = [model.conversion.state[name].numel() for name in model.contents[None]]
+        peaks.append(_FLOAT * sum(outside) + 2 * max(outside, default=0) + min(stored / 2, memory))
 
-    shapes = {tuple(p.spec.shape for p in units[unit].packed): unit for unit in units if unit}
-    for unit in shapes.values():
-        layers = [packed.spec for packed in units[unit].packed]
+    distinct = {tuple(spec.shape for spec in block.schemes): block for block in blocks}
+    for block in distinct.values():
+        layers = list(block.schemes)
         sizes = [layer.size for layer in layers] or [0]
         # The weights; their codes, packed and not; and with data, the dequantized copies.
-        weights = _FLOAT * floats(unit) + sum(sizes) * (2 + _FLOAT * bool(streams))
-        own = plugins.call("estimate_memory", layers=layers, batch_tokens=batch_tokens)
+        weights = _FLOAT * model.count(block.name) + sum(sizes) * (2 + _FLOAT * bool(streams))
+        own = algorithm.call(
+            hooks.bitlathe_estimate_memory, layers=layers, batch_tokens=batch_tokens
+        )
         width = waiting_width(layers, model)
-        activations = min(stored + _FLOAT * streams * tokens * width, budget)
+        activations = min(stored + _FLOAT * streams * tokens * width, memory)
         working = max(own or 0, 2 * _FLOAT * max(sizes)) + 2 * _FLOAT * batch_tokens * width
         peaks.append(weights + activations + working)
     return int(_LIBRARIES + _CALIBRATION_LIBRARIES * bool(streams) + max(peaks))

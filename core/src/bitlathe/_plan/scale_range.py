@@ -1,17 +1,54 @@
 """Find a layer whose weights are too small or too large for the format's scales."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from bitlathe.contracts import GridLimits, LayerSpec, Plan, Scheme
+from bitlathe.contracts import GridLimits, Layer, Plan, Scheme
+from bitlathe.errors import RecipeError
 
 # Rounding error is in proportion to the scale, so this bounds what the stored type may add.
 _MOST_COARSENING = 1.5
 
 
-def scale_fault(weight: Tensor, scheme: Scheme, limits: GridLimits) -> str | None:
+@dataclass(frozen=True)
+class ScaleRange:
+    plan: Plan
+    alternatives: Mapping[str, GridLimits]
+    """The limits of each format that could hold the plan."""
+    force: bool
+
+    def check(self, layer: Layer) -> str | None:
+        """Stop at a layer that cannot be stored. In a forced run, return a note on it."""
+        if not (fault := _fault(layer.weight, layer.scheme, self.plan.limits)):
+            return None
+        cause = f"its weights are {fault} for the scales of {self.plan.recipe.format}"
+        if self.force:
+            return f"{cause}, so it is badly rounded"
+        ways = [
+            f"--format {name}, which holds it"
+            for name, limits in self.alternatives.items()
+            if not _fault(layer.weight, layer.scheme, limits)
+        ]
+        ways.append(" ".join(f"--ignore {name}" for name in self._fused_set(layer.name)))
+        raise RecipeError(
+            f"{layer.name} cannot be stored: {cause}. Start again with --overwrite and "
+            f"{'; or '.join(ways)}. --force accepts the loss."
+        )
+
+    def _fused_set(self, name: str) -> list[str]:
+        """Runtimes need all of it in float, or none."""
+        spec = self.plan.layout.layers[name]
+        if not spec.fused_into:
+            return [name]
+        if spec.is_expert:
+            return [spec.fused_into]
+        return [own.name for own, _ in self.plan.quantized if own.fused_into == spec.fused_into]
+
+
+def _fault(weight: Tensor, scheme: Scheme, limits: GridLimits) -> str | None:
     groups = scheme.grouped(weight)
     low, high = groups.amin(-1), groups.amax(-1)
     if not (low.any() or high.any()):
@@ -22,19 +59,3 @@ def scale_fault(weight: Tensor, scheme: Scheme, limits: GridLimits) -> str | Non
         return "too large"
     stored = limits.cover(low, high, scheme).scales.double()
     return "too small" if stored.norm() > _MOST_COARSENING * needed.norm() else None
-
-
-def ways_out(
-    plan: Plan, spec: LayerSpec, scheme: Scheme, weight: Tensor, formats: Mapping[str, GridLimits]
-) -> str:
-    """`formats` are those that could hold the plan."""
-    holding = [name for name, limits in formats.items() if not scale_fault(weight, scheme, limits)]
-    # Runtimes need all of a fused set in float, or none.
-    if spec.is_expert:
-        patterns = [spec.fused_into]
-    else:
-        fused = [s.name for s, _ in plan.quantized if s.fused_into == spec.fused_into]
-        patterns = [*fused] if spec.fused_into else [spec.name]
-    options = [f"--format {name}, which holds it" for name in holding]
-    options.append(" ".join(f"--ignore {pattern}" for pattern in patterns))
-    return f"Start again with --overwrite and {'; or '.join(options)}. --force accepts the loss."

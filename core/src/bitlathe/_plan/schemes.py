@@ -2,127 +2,140 @@
 
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from bitlathe._recipe.patterns import LayerIndex
-from bitlathe._text import some
-from bitlathe.contracts import LayerSpec, Plan, PlannedLayer, Rule, Scheme
+from bitlathe._support.text import some
+from bitlathe.contracts import LayerSpec, Layout, Plan, PlannedLayer, Recipe, Rule, Scheme
+from bitlathe.contracts._recipe import scheme_fields
 from bitlathe.errors import RecipeError
-from bitlathe.manifest import Capabilities
+from bitlathe.manifest import WHOLE_ROW, Capabilities
 
-_AUTOMATIC_GROUP_SIZES = (128, 64, 32)
+GROUP_SIZES = (32, 64, 128)
+"""The usual ones. With no size given, the largest that fits is taken."""
 _UNDECIDED = 0
 
 
-def assign_schemes(plan: Plan, capabilities: Capabilities) -> None:
-    """Fill in `plan.layers`, and the recipe's group size if it is open."""
-    deciding, targeted = _apply_rules(plan)
-    plan.layers = [
-        _decide(plan, spec, deciding.get(spec), spec in targeted)
-        for spec in plan.layout.layers.values()
+@dataclass
+class _Matching:
+    """What a recipe's rules match."""
+
+    deciding: dict[LayerSpec, Rule] = field(default_factory=dict)
+    """Each layer's first matching rule."""
+    singled_out: set[LayerSpec] = field(default_factory=set)
+    """Layers that should stay in float, and that a rule is there to quantize."""
+    counts: list[tuple[Rule, int]] = field(default_factory=list)
+    idle: list[str] = field(default_factory=list)
+
+
+def assign_schemes(draft: Plan, capabilities: Capabilities) -> Plan:
+    """The plan with its layers, and with the recipe's group size if that was open."""
+    matching = _match(draft.recipe, draft.layout)
+    layers = [
+        _decide(draft, spec, matching.deciding.get(spec), spec in matching.singled_out)
+        for spec in draft.layout.layers.values()
     ]
-    sizes = [s for s in _AUTOMATIC_GROUP_SIZES if s in (capabilities.group_sizes or [s])]
-    _keep_odd_shapes_in_float(plan, capabilities, min(sizes, default=1))
+    notes = list(draft.notes)
+    if idle := matching.idle:
+        notes.append(f"{len(idle)} of the recipe's entries match no layer: {some(idle)}.")
+    plan = replace(draft, layers=layers, matches=matching.counts, notes=notes)
+
+    sizes = [size for size in GROUP_SIZES if size in (capabilities.group_sizes or GROUP_SIZES)]
+    plan = _keep_odd_shapes_in_float(plan, capabilities, min(sizes, default=1))
     if not plan.quantized:
         reasons = list(dict.fromkeys(layer.reason for layer in plan.layers))
         raise RecipeError(f"The recipe leaves nothing to quantize ({some(reasons)}).")
-    if plan.recipe.group_size is None:
-        widths = {spec.shape[1] for spec, s in plan.quantized if s.group_size == _UNDECIDED}
-        size = next((s for s in sizes if all(width % s == 0 for width in widths)), -1)
-        plan.recipe = plan.recipe.model_copy(update={"group_size": size})
-        plan.layers = [
-            replace(layer, scheme=replace(layer.scheme, group_size=size))
-            if layer.scheme and layer.scheme.group_size == _UNDECIDED
-            else layer
-            for layer in plan.layers
-        ]
+    return plan if plan.recipe.group_size else _settle_group_size(plan, sizes)
 
 
-def declare_schemes(plan: Plan, packed: Collection[LayerSpec]) -> None:
-    """Fill in `plan.layers` as a finished checkpoint's config declares them, refusing nothing."""
-    deciding, _ = _apply_rules(plan)
-    for spec in plan.layout.layers.values():
+def declare_schemes(draft: Plan, packed: Collection[LayerSpec]) -> Plan:
+    """The plan with its layers as a finished checkpoint's config declares them."""
+    deciding, layers = _match(draft.recipe, draft.layout).deciding, []
+    for spec in draft.layout.layers.values():
         # Readers know nothing of our reasons to spare a layer: a rule that reaches one holds.
-        reached = spec in deciding and spec.kind == "Linear" and spec.name != plan.layout.head
+        reached = spec in deciding and spec.kind == "Linear" and spec.name != draft.layout.head
         bare = replace(spec, float_reason=None) if reached or spec in packed else spec
-        layer = _decide(plan, bare, deciding.get(spec), False)
-        plan.layers.append(replace(layer, spec=spec))
+        layers.append(replace(_decide(draft, bare, deciding.get(spec), False), spec=spec))
+    return replace(draft, layers=layers)
 
 
-def _apply_rules(plan: Plan) -> tuple[dict[LayerSpec, Rule], set[LayerSpec]]:
-    """Each layer's first matching rule, and the protected layers that a rule singles out."""
-    index = LayerIndex(plan.layout)
+def _match(recipe: Recipe, layout: Layout) -> _Matching:
+    index, matching = LayerIndex(layout), _Matching()
     # Naming the embeddings, or a matrix that is only copied, is no mistake.
-    modules = {*dict(plan.layout.model.named_modules()), *plan.layout.unloaded}
-    deciding: dict[LayerSpec, Rule] = {}
-    targeted: set[LayerSpec] = set()
-    idle = []
-    for rule in plan.recipe.rules:
+    modules = {*dict(layout.model.named_modules()), *layout.unloaded}
+    for rule in recipe.rules:
         found = index.find(rule)
-        plan.matches.append((rule, len(found)))
+        matching.counts.append((rule, len(found)))
         if not found and rule.match == "segments":
             near = index.suggest(rule.pattern)
-            raise RecipeError(
-                f"The pattern '{rule.pattern}' matches no layer. "
-                + (f"Did you mean '{near}'?" if near else "Patterns match whole name segments.")
-            )
+            hint = f"Did you mean '{near}'?" if near else "Patterns match whole name segments."
+            raise RecipeError(f"The pattern '{rule.pattern}' matches no layer. {hint}")
         if not found and rule.pattern not in modules:
-            idle.append(rule.pattern)
-        fresh = [spec for spec in found if spec not in deciding]
-        deciding |= dict.fromkeys(fresh, rule)
+            matching.idle.append(rule.pattern)
+        fresh = [spec for spec in found if spec not in matching.deciding]
+        matching.deciding |= dict.fromkeys(fresh, rule)
         if rule.quantize and all(spec.float_reason for spec in found):
-            targeted.update(fresh)
-    if idle:
-        plan.notes.append(f"{len(idle)} of the recipe's entries match no layer: {some(idle)}.")
-    return deciding, targeted
+            matching.singled_out.update(fresh)
+    return matching
 
 
-def _decide(plan: Plan, spec: LayerSpec, rule: Rule | None, targeted: bool) -> PlannedLayer:
+def _decide(plan: Plan, spec: LayerSpec, rule: Rule | None, singled_out: bool) -> PlannedLayer:
     recipe, is_head = plan.recipe, spec.name == plan.layout.head
     if rule and not rule.quantize:
         return PlannedLayer(spec, None, spec.float_reason or _cite(rule))
     if spec.float_reason:
-        if (targeted and not spec.block) or (is_head and recipe.lm_head):
+        if (singled_out and not spec.block) or (is_head and recipe.lm_head):
             raise RecipeError(f"{spec.name} cannot be quantized: it is {spec.float_reason}.")
-        if not targeted:
+        if not singled_out:
             return PlannedLayer(spec, None, spec.float_reason)
     elif is_head and not (rule or recipe.lm_head):
         return PlannedLayer(spec, None, "the output layer (--lm-head quantizes it)")
     elif not (rule or is_head or recipe.quantize_unmatched):
         return PlannedLayer(spec, None, "not among the recipe's targets")
-    own = rule or Rule(pattern="*")
-    scheme = Scheme(
-        own.bits or recipe.bits,
-        own.group_size or recipe.group_size or _UNDECIDED,
-        recipe.symmetric if own.symmetric is None else own.symmetric,
-    )
-    return PlannedLayer(spec, scheme, _cite(rule) if rule else "the base scheme", rule)
+    given = {"group_size": _UNDECIDED, **scheme_fields(recipe), **scheme_fields(rule)}
+    return PlannedLayer(spec, Scheme(**given), _cite(rule) if rule else "the base scheme", rule)
 
 
 def _cite(rule: Rule) -> str:
     return f"matches '{rule.pattern}'" if rule.match == "segments" else "by the recipe"
 
 
-def _keep_odd_shapes_in_float(plan: Plan, capabilities: Capabilities, smallest_group: int) -> None:
+def _keep_odd_shapes_in_float(plan: Plan, capabilities: Capabilities, smallest_group: int) -> Plan:
     rows, columns = capabilities.shape_multiples
     misfits: dict[str, str] = {}
     for spec, scheme in plan.quantized:
-        if spec.shape[0] % rows or spec.shape[1] % columns:
-            reason = f"{plan.recipe.format} needs shapes in multiples of {rows} x {columns}"
-        elif scheme.group_size == _UNDECIDED and spec.shape[1] % smallest_group:
-            reason = f"no usual group size divides the width {spec.shape[1]}"
-        else:
-            continue
         # Runtimes refuse a fused set that is half quantized, so the whole set stays.
-        misfits[spec.fused_into or spec.name] = reason
-    kept, spared = defaultdict(list), []
-    for position, layer in enumerate(plan.layers):
-        why = misfits.get(layer.spec.fused_into or layer.spec.name)
-        if why and layer.scheme:
-            plan.layers[position] = PlannedLayer(layer.spec, None, why)
-            kept[why].append(f"{layer.spec.name} {list(layer.spec.shape)}")
-            if not (layer.spec.shape[0] % rows or layer.spec.shape[1] % columns):
-                spared.append(Rule(pattern=layer.spec.name, match="name", quantize=False))
-    # Once the group size is settled, only a rule keeps the layers that it misfits out of a rerun.
-    plan.recipe = plan.recipe.model_copy(update={"rules": (*spared, *plan.recipe.rules)})
-    plan.notes += [f"Left in float, as {why}: {some(names)}." for why, names in kept.items()]
+        fused_set = spec.fused_into or spec.name
+        if not capabilities.fits(spec.shape):
+            needed = f"shapes in multiples of {rows} x {columns}"
+            misfits[fused_set] = f"{plan.recipe.format} needs {needed}"
+        elif scheme.group_size == _UNDECIDED and spec.shape[1] % smallest_group:
+            misfits[fused_set] = f"no usual group size divides the width {spec.shape[1]}"
+
+    layers, kept, rules = [], defaultdict(list), []
+    for layer in plan.layers:
+        spec = layer.spec
+        why = misfits.get(spec.fused_into or spec.name)
+        if not (why and layer.scheme):
+            layers.append(layer)
+            continue
+        layers.append(PlannedLayer(spec, None, why))
+        kept[why].append(f"{spec.name} {list(spec.shape)}")
+        # Once the group size is settled, only a rule keeps such a layer out of a repeated run.
+        if capabilities.fits(spec.shape):
+            rules.append(Rule(pattern=spec.name, match="name", quantize=False))
+    recipe = plan.recipe.model_copy(update={"rules": (*rules, *plan.recipe.rules)})
+    notes = [f"Left in float, as {why}: {some(names)}." for why, names in kept.items()]
+    return replace(plan, layers=layers, recipe=recipe, notes=[*plan.notes, *notes])
+
+
+def _settle_group_size(plan: Plan, sizes: list[int]) -> Plan:
+    widths = {spec.shape[1] for spec, scheme in plan.quantized if scheme.group_size == _UNDECIDED}
+    fitting = [size for size in sizes if all(width % size == 0 for width in widths)]
+    size = max(fitting, default=WHOLE_ROW)
+    layers = []
+    for layer in plan.layers:
+        if layer.scheme and layer.scheme.group_size == _UNDECIDED:
+            layer = replace(layer, scheme=replace(layer.scheme, group_size=size))
+        layers.append(layer)
+    return replace(plan, layers=layers, recipe=plan.recipe.model_copy(update={"group_size": size}))

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from bitlathe import hooks
 from bitlathe._model.model import Model
 from bitlathe._plan import checks
 from bitlathe._plan.contents import Contents, PackedLayer, list_contents
@@ -38,33 +39,62 @@ class Target:
         return {name: spec for unit in self.units.values() for name, spec in unit.tensors.items()}
 
     def describe(self, shape: tuple[int, int], scheme: Scheme) -> dict[str, TensorSpec]:
-        about = {"limits": self.plan.limits, "config": self.config}
-        return self.plugins.call("describe_tensors", shape=shape, scheme=scheme, **about)
+        return self.plugins.call(
+            hooks.bitlathe_describe_tensors,
+            shape=shape,
+            scheme=scheme,
+            limits=self.plan.limits,
+            config=self.config,
+        )
+
+    def with_plan(self, **changes: Any) -> "Target":
+        return replace(self, plan=replace(self.plan, **changes))
 
 
 def make_targets(
     shared: Plan, model: Model, packers: Sequence[Plugin], plugins: Plugins, catalog: Catalog
 ) -> list[Target]:
-    """`plugins` holds the first packer."""
-    targets = []
-    for number, packer in enumerate(packers):
-        capabilities = packer.capabilities(shared.recipe.options)
-        limits = grid_limits([capabilities], model.dtype, shared.recipe.signed_scales)
-        plan = replace(shared, limits=limits, notes=[] if number else list(shared.notes))
-        checks.require_format_fits(plan, packer, catalog)
-        own = Plugins([packer], plan.recipe.options) if number else plugins
-        config = own.call("write_config", plan=plan)
-        plan.runtimes = own.call("check_runtimes", plan=plan, config=config) or []
-        plan.problems = checks.find_problems(plan)
-        plan.tensor_parallel_sizes = checks.tensor_parallel_sizes(plan)
-        units = list_contents(plan, model, own, config)
+    """`plugins` holds the first packer. The first plan gets the notes and problems of all."""
+    targets: list[Target] = []
+    for packer in packers:
+        checks.require_format_fits(shared, packer, catalog)
+        own = plugins
+        if targets:
+            own = Plugins([packer, *plugins.of_kind("adapter")], shared.recipe.options)
         subfolder = packer.name if len(packers) > 1 else ""
-        targets.append(Target(packer, own, plan, config, units, subfolder))
-        _measure(targets[-1], model)
-    for target in targets[1:]:
-        targets[0].plan.notes += [f"{target.packer.name}: {note}" for note in target.plan.notes]
-        targets[0].plan.problems += [f"{target.packer.name}: {p}" for p in target.plan.problems]
-    return targets
+        targets.append(_make_target(shared, model, packer, own, subfolder))
+    first, *others = targets
+    notes, problems = [*shared.notes, *first.plan.notes], list(first.plan.problems)
+    for target in others:
+        notes += [f"{target.packer.name}: {note}" for note in target.plan.notes]
+        problems += [f"{target.packer.name}: {problem}" for problem in target.plan.problems]
+    return [first.with_plan(notes=notes, problems=problems), *others]
+
+
+def ask_packer(plan: Plan, plugins: Plugins) -> tuple[dict[str, Any], Plan]:
+    """The packer's config for a plan, and the plan with that packer's notes and runtimes."""
+    # Packers of release 0.1.0 append to the notes, so they get a list of their own.
+    plan = replace(plan, notes=[])
+    config = plugins.call(hooks.bitlathe_write_config, plan=plan)
+    runtimes = plugins.call(hooks.bitlathe_check_runtimes, plan=plan, config=config) or []
+    remarks = plugins.call(hooks.bitlathe_remark, plan=plan) or []
+    return config, replace(plan, runtimes=runtimes, notes=[*plan.notes, *remarks])
+
+
+def _make_target(
+    shared: Plan, model: Model, packer: Plugin, plugins: Plugins, subfolder: str
+) -> Target:
+    capabilities = packer.capabilities(shared.recipe.options)
+    limits = grid_limits([capabilities], model.dtype, shared.recipe.signed_scales)
+    config, plan = ask_packer(replace(shared, limits=limits), plugins)
+    units = list_contents(plan, model, plugins, config)
+    target = Target(packer, plugins, plan, config, units, subfolder)
+    return target.with_plan(
+        problems=checks.find_problems(plan),
+        tensor_parallel_sizes=plugins.call(hooks.bitlathe_count_splits, plan=plan) or [],
+        source_bytes=sum(spec.nbytes for spec in model.files.tensors.values()),
+        **_sizes(target),
+    )
 
 
 def common_capabilities(formats: Sequence[Capabilities]) -> Capabilities:
@@ -100,16 +130,15 @@ def require_no_problems(plan: Plan, force: bool) -> None:
         raise RecipeError(" ".join(plan.problems) + " Pass --force to go on all the same.")
 
 
-def _measure(target: Target, model: Model) -> None:
-    plan, specs = target.plan, target.tensors
-    weights = sum(layer.spec.size for layer in target.packed)
+def _sizes(target: Target) -> dict[str, float]:
+    specs = target.tensors
     packed = [spec for layer in target.packed for spec in layer.tensors.values()]
-    floats = sum(math.prod(s.shape) for s in specs.values()) - sum(
-        math.prod(s.shape) for s in packed
-    )
-    plan.source_bytes = sum(spec.nbytes for spec in model.files.tensors.values())
-    plan.output_bytes = target.plugins.call("measure_container", plan=plan, specs=specs) or sum(
-        spec.nbytes for spec in specs.values()
-    )
-    plan.bits_per_weight = 8 * sum(spec.nbytes for spec in packed) / weights
-    plan.quantized_share = weights / (weights + floats)
+    weights = sum(layer.spec.size for layer in target.packed)
+    floats = sum(math.prod(spec.shape) for spec in specs.values())
+    floats -= sum(math.prod(spec.shape) for spec in packed)
+    contained = target.plugins.call(hooks.bitlathe_measure_container, plan=target.plan, specs=specs)
+    return {
+        "output_bytes": contained or sum(spec.nbytes for spec in specs.values()),
+        "bits_per_weight": 8 * sum(spec.nbytes for spec in packed) / weights,
+        "quantized_share": weights / (weights + floats),
+    }

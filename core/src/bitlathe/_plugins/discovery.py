@@ -96,6 +96,11 @@ class Catalog:
             {p.name: p for p in (self.get("packer", f) for f in formats.split(","))}.values()
         )
 
+    def reader_of(self, quant_method: object) -> Plugin | None:
+        """The packer of checkpoints that declare this `quant_method`."""
+        packers = self.working("packer")
+        return next((p for p in packers if p.manifest.quant_method == quant_method), None)
+
     def get(self, kind: str, name: str) -> Plugin:
         installed = {p.name.lower(): p for p in [*self.of_kind(kind), *self.working(kind)]}
         plugin = installed.get(name.strip().lower())

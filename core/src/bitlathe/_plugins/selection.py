@@ -2,14 +2,17 @@
 
 import pkgutil
 import traceback
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 import pluggy
 
 from bitlathe import hooks
 from bitlathe._plugins.discovery import Catalog, Plugin
 from bitlathe.errors import BitlatheError, PluginError
+
+Arguments = ParamSpec("Arguments")
+Reply = TypeVar("Reply")
 
 _REQUIRED_HOOKS = {
     "algorithm": ["quantize_block"],
@@ -49,10 +52,28 @@ class Plugins:
         except (Exception, SystemExit) as error:
             raise PluginError(f"The {label} cannot be loaded: {_describe(error)}") from error
 
-    def call(self, hook: str, **arguments: Any) -> Any:
-        """Call `bitlathe_<hook>`. An unexpected exception is blamed on the plugin it came from."""
+    def of_kind(self, kind: str) -> list[Plugin]:
+        return [plugin for plugin in self.selected if plugin.kind == kind]
+
+    def call(
+        self, hook: Callable[Arguments, Reply], *_: Arguments.args, **arguments: Arguments.kwargs
+    ) -> Reply:
+        """The first answer to `hook`, which is one of the functions in `bitlathe.hooks`."""
+        return self._call(hook.__name__, arguments)
+
+    def collect(
+        self,
+        hook: Callable[Arguments, Reply | None],
+        *_: Arguments.args,
+        **arguments: Arguments.kwargs,
+    ) -> list[Reply]:
+        """Every answer to a hook that all plugins hear."""
+        return self._call(hook.__name__, arguments)
+
+    def _call(self, name: str, arguments: Mapping[str, Any]) -> Any:
+        """An unexpected exception is blamed on the plugin that it came from."""
         try:
-            return getattr(self._manager.hook, f"bitlathe_{hook}")(**arguments)
+            return getattr(self._manager.hook, name)(**arguments)
         except BitlatheError:
             raise
         except (Exception, SystemExit) as error:
@@ -61,7 +82,7 @@ class Plugins:
             raise PluginError(f"The {self._culprit(error)} failed: {_describe(error)}") from error
 
     def notice(self, message: str) -> None:
-        self.call("notice", message=message)
+        self.collect(hooks.bitlathe_notice, message=message)
 
     def _culprit(self, error: BaseException) -> str:
         labels = {id(plugin): label for label, plugin in self._manager.list_name_plugin()}
@@ -70,7 +91,7 @@ class Plugins:
         return next(filter(None, owners), "plugin")
 
 
-def bystanders(catalog: Catalog, kinds: Iterable[str], disabled: Sequence[str]) -> list[Plugin]:
+def always_on(catalog: Catalog, kinds: Iterable[str], disabled: Sequence[str]) -> list[Plugin]:
     """The installed plugins of kinds that take part without being selected."""
     optional = [*catalog.of_kind("adapter"), *catalog.of_kind("listener")]
     if unknown := set(disabled) - {plugin.name for plugin in optional}:

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from bitlathe._text import read_text
+from bitlathe._support.text import read_text
 from bitlathe.errors import RecipeError
 
 MAX_BYTES = 32 * 2**20

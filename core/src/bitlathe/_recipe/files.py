@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from bitlathe import hooks
 from bitlathe._model.hub import fetch, looks_like_hub_id
 from bitlathe._plugins.discovery import Catalog
 from bitlathe._plugins.selection import Plugins
@@ -37,7 +38,9 @@ def read_recipe(source: Any, catalog: Catalog) -> tuple[Reading, Provenance | No
         document["quant_method"] = method.strip()
     packers = catalog.working("packer")
     try:
-        reading: Reading | None = Plugins(packers).call("read_config", document=document)
+        reading: Reading | None = Plugins(packers).call(
+            hooks.bitlathe_read_config, document=document
+        )
     except RecipeError as error:
         raise RecipeError(f"{where}: {error}") from None
     if reading is None:

@@ -8,8 +8,9 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+from bitlathe._model.files import Access, Location, ModelFiles
 from bitlathe._plugins.discovery import PASSING_KINDS, Catalog, Plugin
-from bitlathe._plugins.selection import bystanders
+from bitlathe._plugins.selection import always_on
 from bitlathe._recipe.files import locate_recipe, read_recipe
 from bitlathe._recipe.places import public_name, recall
 from bitlathe._recipe.record import PYTHON_DATA, Provenance
@@ -21,11 +22,13 @@ from bitlathe._recipe.settings import (
     PREFERRED_ALGORITHMS,
     Settings,
 )
-from bitlathe._text import flag
+from bitlathe._support.text import flag
 from bitlathe.contracts import DataSource, Reading, Recipe, Rule
+from bitlathe.contracts._recipe import SCHEME_FIELDS
 from bitlathe.errors import DataError, RecipeError
 from bitlathe.manifest import Capabilities, Options
 
+_STREAMS = {"none": 0, "inputs": 1, "reference": 2}
 _DATASET_FIELDS = ("dataset", "dataset_config", "dataset_split", "dataset_column")
 _CALIBRATION_FIELDS = (*_DATASET_FIELDS, "nsamples", "seqlen", "batch_size", "offload_activations")
 _SHARED_FIELDS = [name for name in Settings.model_fields if name in Recipe.model_fields]
@@ -33,6 +36,9 @@ _SHARED_FIELDS = [name for name in Settings.model_fields if name in Recipe.model
 
 @dataclass(frozen=True)
 class Request:
+    """All that the user asked for, with the plugins that it selects."""
+
+    catalog: Catalog
     settings: Settings
     recipe: Recipe
     algorithm: Plugin
@@ -45,6 +51,22 @@ class Request:
     repeats: Provenance | None
     """The earlier run whose record is the recipe."""
     recipe_file: Path | None
+
+    @property
+    def streams(self) -> int:
+        """How many copies of the calibration data go through the model: quantized, then float."""
+        return _STREAMS[self.algorithm.manifest.calibration]
+
+    @property
+    def needs_data(self) -> bool:
+        return self.streams > 0 or self.settings.has_budget
+
+    def files(self, model: Location) -> ModelFiles:
+        settings, revision = self.settings, self.settings.revision
+        # A record that is repeated pins the commit of its own Hub model.
+        if self.repeats and self.repeats.source == str(model) and not os.path.exists(model):
+            revision = revision or self.repeats.revision
+        return ModelFiles(model, Access(settings.trust_remote_code, settings.disable), revision)
 
     @property
     def data(self) -> DataSource:
@@ -72,12 +94,6 @@ class Request:
     @property
     def formats(self) -> list[Capabilities]:
         return [packer.capabilities(self.options) for packer in self.packers]
-
-
-class _LayerScheme(Options):
-    bits: int | None = None
-    group_size: int | None = None
-    asym: bool | None = None
 
 
 def make_request(keywords: Mapping[str, Any], catalog: Catalog) -> Request:
@@ -108,7 +124,7 @@ def make_request(keywords: Mapping[str, Any], catalog: Catalog) -> Request:
     if callable(own_observer):
         own_observer = own_observer(algorithm.options(resolved))
     observer = catalog.get("observer", settings.observer or stored.observer or own_observer)
-    helpers = [observer, *bystanders(catalog, ("adapter", "listener"), settings.disable)]
+    helpers = [observer, *always_on(catalog, ("adapter", "listener"), settings.disable)]
     if settings.has_budget:
         helpers.append(catalog.get("allocator", settings.allocator or DEFAULT_ALLOCATOR))
     passing: dict[str, Any] = {}
@@ -125,7 +141,16 @@ def make_request(keywords: Mapping[str, Any], catalog: Catalog) -> Request:
     recipe = Recipe.parse(_override(stored, settings) | names | {"options": resolved}, "Option")
     everything = passing | resolved
     return Request(
-        settings, recipe, algorithm, packers, helpers, everything, notes, repeats, recipe_file
+        catalog,
+        settings,
+        recipe,
+        algorithm,
+        packers,
+        helpers,
+        everything,
+        notes,
+        repeats,
+        recipe_file,
     )
 
 
@@ -179,9 +204,7 @@ def _override(stored: Recipe, settings: Settings) -> dict[str, Any]:
     if settings.effort:
         fields["nsamples"] = None
     # A flag such as --group-size holds for every layer, also where the file says otherwise.
-    cleared: dict[str, Any] = {
-        name: None for name in ("bits", "group_size", "symmetric") if name in flags
-    }
+    cleared = dict.fromkeys(flags.keys() & SCHEME_FIELDS)
     rules = [_own_rule(pattern, "--ignore", quantize=False) for pattern in settings.ignore]
     if settings.lm_head is False:
         rules.append(Rule(pattern="lm_head", match="name", quantize=False))
@@ -203,14 +226,18 @@ def _own_rule(pattern: str, origin: str, **fields: Any) -> Rule:
 
 def _layer_rule(text: str) -> Rule:
     pattern, _, scheme = text.rpartition(":")
-    pairs = [part.replace("group-size", "group_size").partition("=") for part in scheme.split(",")]
+    pairs = [part.partition("=") for part in scheme.split(",")]
     if not pattern or not all(equals for _, equals, _ in pairs):
         raise RecipeError(f"--layer {text!r} should look like self_attn:bits=8,group_size=32.")
-    own = _LayerScheme.parse({key: value for key, _, value in pairs}, f"--layer {text!r}")
-    symmetric = None if own.asym is None else not own.asym
-    return _own_rule(
-        pattern, "--layer", bits=own.bits, group_size=own.group_size, symmetric=symmetric
-    )
+    fields: dict[str, Any] = {
+        key.strip().lower().replace("-", "_"): value for key, _, value in pairs
+    }
+    if "asym" in fields:
+        asym = Settings.parse({"asym": fields.pop("asym")}, f"--layer {text!r}").asym
+        fields["symmetric"] = not asym
+    if unknown := fields.keys() - SCHEME_FIELDS:
+        raise RecipeError(f"--layer {text!r}: {min(unknown)} is no field of a scheme.")
+    return _own_rule(pattern, "--layer", **fields)
 
 
 def _resolve_options(plugin: Plugin, stored: Recipe, given: Mapping[str, Any]) -> dict[str, Any]:

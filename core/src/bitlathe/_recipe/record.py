@@ -40,6 +40,10 @@ class Provenance(Options):
     def is_folder(self) -> bool:
         return (self.revision or "").startswith("sha256:")
 
+    def differences(self, other: "Provenance") -> str:
+        names = ("revision", "data_digest", "device", "versions")
+        return ", ".join(name for name in names if getattr(other, name) != getattr(self, name))
+
     def source_folders(self) -> list[Path]:
         return recall(self.source, self.revision) if self.source and self.is_folder else []
 

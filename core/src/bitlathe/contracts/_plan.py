@@ -35,6 +35,8 @@ class Runtime:
     def usage_for(self, folder: str) -> str:
         return self.usage.format(folder=repr(folder), shell_folder=shlex.quote(folder))
 
+    # These helpers keep the rules of release 0.1.0 for its packers. Today's are in a plugin.
+
     @staticmethod
     def group_size_fault(schemes: Iterable[Scheme]) -> str | None:
         """Why the GPU kernels that runtimes have in common would refuse these schemes."""
@@ -71,8 +73,10 @@ class Choice:
     """The bytes that the layers take together, with their scales and zero points."""
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Plan:
+    """What a run will do, in one format."""
+
     model: str
     source_folder: Path
     """The source's files. Its tokenizer and other side files are there once a run has started."""
@@ -119,7 +123,7 @@ class Plan:
 
     @property
     def serving_fault(self) -> str | None:
-        """Why runtimes that fuse layers would refuse the result, in any format."""
+        """Why runtimes that fuse layers would refuse the result, by release 0.1.0's rules."""
         if conflicts := self.fused_conflicts:
             return f"the layers fused into {next(iter(conflicts))} differ in scheme"
         if any(spec.float_reason and spec.block for spec, _ in self.quantized):

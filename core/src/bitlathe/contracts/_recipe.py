@@ -1,17 +1,18 @@
 """What the user asked for, apart from any model."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, ConfigDict, Field
 
+from bitlathe.contracts._weights import Scheme
 from bitlathe.errors import RecipeError
-from bitlathe.manifest import Options
+from bitlathe.manifest import WHOLE_ROW, Options
 
 
 def _check_group_size(size: int) -> int:
-    if size < 1 and size != -1:
+    if size < 1 and size != WHOLE_ROW:
         raise ValueError("must be positive, or -1 for one group per output channel")
     return size
 
@@ -60,6 +61,15 @@ class Recipe(Options):
     batch_size: int | None = Field(None, ge=1)
     seed: int = Field(0, ge=0, lt=2**32)
     offload_activations: bool = False
+
+
+SCHEME_FIELDS = [field.name for field in fields(Scheme)]
+
+
+def scheme_fields(source: Recipe | Rule | None) -> dict[str, Any]:
+    """Those of a scheme's fields that a recipe or a rule sets."""
+    values = {name: getattr(source, name, None) for name in SCHEME_FIELDS}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 class Dialect(Options):

@@ -1,11 +1,14 @@
 """Quantized weights: w = scale * (code - zero)."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
 from torch import Tensor
+
+from bitlathe.manifest import WHOLE_ROW
 
 _FLOAT16_TINIEST = 2.0**-24
 _FLOAT16_COARSE = 1e-5
@@ -30,7 +33,7 @@ class Scheme:
         return 1 << (self.bits - 1)
 
     def group_width(self, columns: int) -> int:
-        return columns if self.group_size == -1 else self.group_size
+        return columns if self.group_size == WHOLE_ROW else self.group_size
 
     def groups(self, columns: int) -> int:
         return math.ceil(columns / self.group_width(columns))
@@ -40,7 +43,7 @@ class Scheme:
         return weight.unflatten(-1, (-1, self.group_width(weight.shape[-1])))
 
     def __str__(self) -> str:
-        groups = "per channel" if self.group_size == -1 else f"groups of {self.group_size}"
+        groups = "per channel" if self.group_size == WHOLE_ROW else f"groups of {self.group_size}"
         return f"{self.bits} bit {'symmetric' if self.symmetric else 'asymmetric'}, {groups}"
 
 
@@ -50,6 +53,27 @@ class Grid:
     """float32 [out, groups], holding values that the stored type represents exactly."""
     zeros: Tensor
     """uint8 [out, groups]."""
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Grid":
+        """Apply `function`, such as a choice of rows, to each tensor of the groups' shape."""
+        return replace(self, **{name: function(t) for name, t in self._by_group().items()})
+
+    @staticmethod
+    def cat(grids: Sequence["Grid"]) -> "Grid":
+        """The grid of these grids' rows, one after the other."""
+        names = grids[0]._by_group()
+        joined = {name: torch.cat([getattr(grid, name) for grid in grids]) for name in names}
+        return replace(grids[0], **joined)
+
+    def to(self, device: torch.device | str) -> "Grid":
+        return self.map(lambda tensor: tensor.to(device))
+
+    def equal(self, other: "Grid") -> bool:
+        own, theirs = self._by_group(), other._by_group()
+        return own.keys() == theirs.keys() and all(own[name].equal(theirs[name]) for name in own)
+
+    def _by_group(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
 
 @dataclass(frozen=True)
@@ -117,6 +141,13 @@ class QuantizedWeight:
         steps = (scheme.grouped(weight) / grid.scales[..., None]).round_()
         codes = steps.add_(grid.zeros[..., None]).clamp_(0, scheme.max_code)
         return cls(codes.flatten(1).to(torch.uint8), grid, scheme)
+
+    def to(self, device: torch.device | str) -> "QuantizedWeight":
+        """The weight on `device`, with the types that the fields promise."""
+        grid = self.grid.to(device)
+        grid = replace(grid, scales=grid.scales.float(), zeros=grid.zeros.to(torch.uint8))
+        index = None if self.group_index is None else self.group_index.to(device)
+        return QuantizedWeight(self.codes.to(device), grid, self.scheme, index)
 
     def column_groups(self) -> Tensor:
         """Each column's group, whether or not there is a group index."""

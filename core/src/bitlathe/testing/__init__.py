@@ -13,7 +13,7 @@ import torch
 from bitlathe._plugins.discovery import KINDS, Catalog, Plugin
 from bitlathe._plugins.selection import Plugins
 from bitlathe.errors import PluginError
-from bitlathe.testing import _bystanders, _packers, _quantizers
+from bitlathe.testing import _always_on, _packers, _quantizers
 from bitlathe.testing._bench import Bench, require
 
 __all__ = ["checks"]
@@ -24,8 +24,8 @@ _SUITES: dict[str, Sequence[Check]] = {
     "observer": _quantizers.OBSERVER,
     "allocator": _quantizers.ALLOCATOR,
     "packer": _packers.PACKER,
-    "adapter": _bystanders.ADAPTER,
-    "listener": _bystanders.LISTENER,
+    "adapter": _always_on.ADAPTER,
+    "listener": _always_on.LISTENER,
 }
 
 

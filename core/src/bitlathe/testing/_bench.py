@@ -9,9 +9,16 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import bitlathe
-from bitlathe._model.files import list_folder
+from bitlathe._data.batches import Batch
+from bitlathe._engine.network import Network
+from bitlathe._engine.world import Machine, World
+from bitlathe._model.files import Access, Location, ModelFiles, list_folder
+from bitlathe._model.model import Model
 from bitlathe._model.skeleton import quiet_transformers
+from bitlathe._model.source import open_model
+from bitlathe._plan.memory import default_memory
 from bitlathe._plugins.discovery import Catalog, Plugin
+from bitlathe._plugins.selection import Plugins, always_on
 from bitlathe.contracts import Result
 
 _LENGTH = 64
@@ -76,6 +83,19 @@ class Bench:
         options.setdefault("disable", others)
         output = output or self.folder / f"output-{next(self._numbers)}"
         return bitlathe.quantize(model, output, quiet=True, device="cpu", force=True, **options)
+
+
+def opened(location: Location, *, runnable: bool = True) -> tuple[Model, Plugins]:
+    """A model as every installed adapter describes it."""
+    adapters = Plugins(always_on(Catalog(), ["adapter"], []))
+    model = open_model(ModelFiles(location, Access()), adapters, runnable=runnable)
+    model.files.download(weights=runnable)
+    return model, adapters
+
+
+def logits_block_by_block(model: Model, batches: list[Batch], spill: Path) -> list[torch.Tensor]:
+    machine = Machine(World(torch.device("cpu")), default_memory(), spill)
+    return list(Network(model, batches, machine).forward())
 
 
 def divergence(result: Result) -> float:

@@ -11,12 +11,13 @@ import torch
 import bitlathe
 from bitlathe._checkpoint.packing import pack_layer, same_weight
 from bitlathe._checkpoint.reader import Checkpoint
-from bitlathe._plan.job import prepare_job
-from bitlathe._plan.target import Target
+from bitlathe._model.files import Access
+from bitlathe._plan.target import Target, ask_packer, make_targets
+from bitlathe._plugins.selection import Plugins
 from bitlathe.contracts import Block, Grid, GridLimits, QuantizedWeight, Scheme
 from bitlathe.hooks import hookimpl
 from bitlathe.manifest import Capabilities
-from bitlathe.testing._bench import Bench, require
+from bitlathe.testing._bench import Bench, opened, require
 
 
 class _Extremes:
@@ -60,19 +61,23 @@ def _options(scheme: Scheme) -> dict[str, Any]:
 
 def _every_declared_scheme_unpacks_exactly(bench: Bench) -> None:
     able = bench.plugin.capabilities({})
-    model = bench.model(width=_width(able))
+    folder = bench.model(width=_width(able))
+    model, _ = opened(folder, runnable=False)
     algorithm = bench.catalog.working("algorithm")[0].name
     for scheme in _schemes(able):
         options = {"algo": algorithm, "format": bench.plugin.name, **_options(scheme)}
-        target = prepare_job(model, options, runnable=False).targets[0]
+        plan = bitlathe.plan(folder, **options)
+        (target,) = make_targets(
+            plan, model, [bench.plugin], Plugins([bench.plugin]), bench.catalog
+        )
         # The smallest shape that it declares, and one that is not square.
         rows, columns = able.shape_multiples
         columns = math.lcm(columns, scheme.group_size)
         for shape in ((rows, columns), (5 * rows, 3 * columns)):
             _round_trip(target, _extreme(shape, scheme, target.plan.limits))
         if able.group_index and scheme.group_size != -1:
-            plan = replace(target.plan, regroups=True)
-            target = replace(target, config=target.plugins.call("write_config", plan=plan))
+            config, plan = ask_packer(replace(target.plan, regroups=True), target.plugins)
+            target = replace(target, config=config)
             weight = _extreme(shape, scheme, plan.limits)
             index = weight.column_groups()[torch.randperm(shape[1])]
             _round_trip(target, replace(weight, group_index=index))
@@ -96,7 +101,7 @@ def _its_checkpoints_read_back_whole(bench: Bench) -> None:
         cases.append(_options(first) | {"layer": f"layers.1.self_attn:{rule}"})
     for options in cases:
         result = bench.quantize(model, listeners=[extremes := _Extremes()], **options)
-        checkpoint = Checkpoint(result.output, trust_remote_code=False, runnable=False)
+        checkpoint = Checkpoint(result.output, Access(), runnable=False)
         found = {layer.spec.name: checkpoint.unpack(layer) for layer in checkpoint.packed}
         require(found.keys() == extremes.results.keys(), f"with {options} it reads other layers")
         for name, weight in extremes.results.items():

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from bitlathe._checkpoint.packing import result_fault
+from bitlathe import hooks
 from bitlathe._plugins.selection import Plugins
+from bitlathe._plugins.validation import result_fault
 from bitlathe.contracts import Block, Grid, GridLimits, QuantizedWeight, Scheme
 from bitlathe.hooks import hookimpl
 from bitlathe.testing._bench import Bench, contents, divergence, require
@@ -80,14 +81,15 @@ def _its_grids_fit_every_format(bench: Bench) -> None:
     formats = GridLimits(), GridLimits(torch.bfloat16, signed_scales=False, lowest_zero=1)
     schemes = itertools.starmap(Scheme, itertools.product(range(2, 9), (32, -1), (True, False)))
     for scheme, limits, importance in itertools.product(schemes, formats, (None, torch.ones(64))):
-        given = {
-            "weight": weight.clone(),
-            "scheme": scheme,
-            "limits": limits,
-            "importance": importance,
-        }
-        grid = plugins.call("observe", **given)
-        require(weight.equal(given["weight"]), "it changes the weight")  # type: ignore[arg-type]
+        given = weight.clone()
+        grid = plugins.call(
+            hooks.bitlathe_observe,
+            weight=given,
+            scheme=scheme,
+            limits=limits,
+            importance=importance,
+        )
+        require(weight.equal(given), "it changes the weight")
         require(isinstance(grid, Grid), "it returns no Grid")
         result = QuantizedWeight.nearest(weight, grid, scheme)
         fault = result_fault(result, (32, 64), scheme, limits, regroups=False)

@@ -10,6 +10,7 @@ from bitlathe.hooks import hookimpl
 from bitlathe.manifest import Options
 from bitlathe_auto_awq import dialect
 from bitlathe_auto_awq import tensors as layout
+from bitlathe_serving import rules
 
 
 @dataclass(eq=False)
@@ -55,7 +56,7 @@ class AutoAwq:
     @hookimpl
     def bitlathe_check_runtimes(self, plan: Plan) -> list[Runtime]:
         """The servers' rules are those of their other 4-bit formats."""
-        everyone = Runtime.group_size_fault(plan.schemes)
+        everyone = rules.group_size_fault(plan.schemes)
         kinds = {spec.kind for spec, _ in plan.quantized}
         if kinds - {"Linear", "Conv1D"}:
             everyone = "it does not load a packed router"
@@ -64,9 +65,9 @@ class AutoAwq:
         refusal = everyone or _cpu_kernel_fault(plan)
         if any(spec.is_expert for spec, _ in plan.quantized):
             refusal = "it does not load packed experts in this format; use --format auto_round"
-        servers = everyone or plan.serving_fault
+        servers = everyone or rules.layer_fault(plan)
         transformers = Runtime.transformers(plan, refusal, "gptqmodel")
-        return [transformers, Runtime.vllm(servers), Runtime.sglang(servers)]
+        return [transformers, rules.vllm(servers), rules.sglang(servers)]
 
 
 def _cpu_kernel_fault(plan: Plan) -> str | None:

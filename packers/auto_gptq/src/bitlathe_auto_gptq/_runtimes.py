@@ -7,6 +7,7 @@ from typing import Any
 from bitlathe.contracts import Plan, Runtime
 from bitlathe_auto_gptq._config import relative_name
 from bitlathe_auto_gptq.dialect import zero_offset
+from bitlathe_serving import rules
 
 
 def check_runtimes(plan: Plan, config: Mapping[str, Any]) -> list[Runtime]:
@@ -14,7 +15,7 @@ def check_runtimes(plan: Plan, config: Mapping[str, Any]) -> list[Runtime]:
     transformers = Runtime.transformers(plan, refusal, "gptqmodel optimum")
     if refusal and not plan.regroups and zero_offset(config) and _auto_round_reads(plan):
         transformers = Runtime.transformers(plan, None, "auto-round", "AutoRoundConfig()")
-    return [transformers, Runtime.vllm(_vllm(plan)), Runtime.sglang(_sglang(plan))]
+    return [transformers, rules.vllm(_vllm(plan)), rules.sglang(_sglang(plan))]
 
 
 def _gptqmodel(plan: Plan) -> str | None:
@@ -59,4 +60,4 @@ def _vllm(plan: Plan) -> str | None:
 
 
 def _sglang(plan: Plan) -> str | None:
-    return Runtime.group_size_fault(plan.schemes) or plan.serving_fault
+    return rules.group_size_fault(plan.schemes) or rules.layer_fault(plan)

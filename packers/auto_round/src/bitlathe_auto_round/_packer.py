@@ -10,6 +10,7 @@ from bitlathe.hooks import hookimpl
 from bitlathe_auto_awq import tensors as awq
 from bitlathe_auto_gptq import tensors as layout
 from bitlathe_auto_round import AutoRoundFormatOptions, _dialect
+from bitlathe_serving import rules
 
 _PORTABLE = "auto_round:auto_gptq"
 _AWQ = "auto_round:auto_awq"
@@ -78,7 +79,7 @@ class AutoRoundFormat:
         odd = {spec.kind for spec, _ in plan.quantized} - {"Linear", "Conv1D"}
         odd -= _ROUTERS_MADE_LINEAR
         refusal = f"auto-round does not replace layers of class {min(odd)}" if odd else None
-        servers = plan.serving_fault
+        servers = rules.layer_fault(plan)
         packages = "auto-round gptqmodel" if _is_awq(config) else "auto-round"
         if _is_awq(config):
             # GPTQModel's kernels also take groups of 16, which the servers' do not.
@@ -88,9 +89,9 @@ class AutoRoundFormat:
             servers = f"it refuses the plain auto_round packing{_way_to_serve(plan)}"
         else:
             marlin = [scheme for scheme in plan.schemes if scheme.bits in (4, 8)]
-            servers = Runtime.group_size_fault(marlin) or servers
+            servers = rules.group_size_fault(marlin) or servers
         transformers = Runtime.transformers(plan, refusal, packages)
-        return [transformers, Runtime.vllm(servers), Runtime.sglang(servers)]
+        return [transformers, rules.vllm(servers), rules.sglang(servers)]
 
 
 def _is_awq(config: Mapping[str, Any]) -> bool:
@@ -105,7 +106,7 @@ def _best_packing(plan: Plan) -> str:
 
 def _way_to_serve(plan: Plan) -> str:
     """Advice for a plan with the plain packing, where one flag is enough."""
-    if plan.serving_fault or Runtime.group_size_fault(plan.schemes):
+    if rules.layer_fault(plan) or rules.group_size_fault(plan.schemes):
         return ""
     if (packing := _best_packing(plan)) != "auto_round":
         return f"; use --packing-format {packing}"
@@ -119,7 +120,7 @@ def _way_to_serve(plan: Plan) -> str:
 def _awq_fault(schemes: list[Scheme]) -> str | None:
     if any(scheme.bits != 4 for scheme in schemes):
         return "its AWQ kernels need 4 bits"
-    return Runtime.group_size_fault(schemes)
+    return rules.group_size_fault(schemes)
 
 
 def _zero_offset(config: Mapping[str, Any]) -> int:

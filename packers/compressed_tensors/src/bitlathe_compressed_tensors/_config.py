@@ -4,6 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 from bitlathe.contracts import Plan, Runtime, Scheme
+from bitlathe_serving import rules
 
 
 def write_config(plan: Plan) -> dict[str, Any]:
@@ -55,14 +56,14 @@ def check_runtimes(plan: Plan) -> list[Runtime]:
         everyone = f"compressed-tensors does not handle Conv1D layers; {_use_auto_round(plan)}"
     elif plan.regroups:
         everyone = "compressed-tensors no longer accepts dynamic act-order"
-    servers = everyone or plan.serving_fault or Runtime.group_size_fault(plan.schemes)
+    servers = everyone or rules.layer_fault(plan) or rules.group_size_fault(plan.schemes)
     narrow = any(scheme.bits not in (4, 8) for scheme in plan.schemes)
     # `device_map` needs accelerate, which compressed-tensors does not bring with it.
     packages = "compressed-tensors accelerate"
     return [
         Runtime.transformers(plan, everyone or _transformers(plan), packages),
-        Runtime.vllm(servers),
-        Runtime.sglang(servers or ("it loads this format only at 4 or 8 bits" if narrow else None)),
+        rules.vllm(servers),
+        rules.sglang(servers or ("it loads this format only at 4 or 8 bits" if narrow else None)),
     ]
 
 

@@ -1,6 +1,6 @@
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -40,31 +40,37 @@ class _Config(Dialect):
 @dataclass(eq=False)
 class Gguf:
     options: GgufOptions
-    _tokenizer_notes: list[str] | None = None
+    _notes_by_files: dict[frozenset[Path], list[str]] = field(default_factory=dict)
 
     def _rounds_tables(self, plan: Plan) -> bool:
         if plan.exact and self.options.gguf_embeddings == "q8_0":
             raise RecipeError("--gguf-embeddings q8_0 rounds weights: pass --lossy to accept that.")
         return not plan.exact and self.options.gguf_embeddings != "float"
 
-    def _check_tokenizer(self, plan: Plan) -> None:
+    @hookimpl
+    def bitlathe_remark(self, plan: Plan) -> list[str]:
+        notes, config = [], plan.layout.model.config
+        # A Hub model's tokenizer is not downloaded until the run starts.
+        if Path(plan.model).is_dir() or (plan.source_folder / "tokenizer.json").exists():
+            notes += self._tokenizer_notes(plan)
+        if self._rounds_tables(plan):
+            notes.append("The embeddings and a float output layer are stored as Q8_0.")
+        if (length := _architecture.context_length(config)) < config.max_position_embeddings:
+            notes.append(f"llama.cpp's context is set to the sliding window of {length}.")
+        return notes
+
+    def _tokenizer_notes(self, plan: Plan) -> list[str]:
         """The container is written last, and what it cannot hold should show before any work."""
-        if self._tokenizer_notes is None:
+        files = frozenset(plan.source_folder.iterdir())
+        if files not in self._notes_by_files:  # a budget asks about many plans
             vocabulary = Vocabulary(plan.source_folder, plan.layout.model.config.vocab_size)
-            self._tokenizer_notes = vocabulary.end_tokens.notes
-        plan.notes += [note for note in self._tokenizer_notes if note not in plan.notes]
+            self._notes_by_files[files] = vocabulary.end_tokens.notes
+        return self._notes_by_files[files]
 
     @hookimpl
     def bitlathe_write_config(self, plan: Plan) -> dict[str, Any]:
         _architecture.require_supported(plan)
-        # A Hub model's tokenizer is not downloaded until the run starts.
-        if Path(plan.model).is_dir():
-            self._check_tokenizer(plan)
-        config, main = plan.layout.model.config, plan.main_scheme
-        if self._rounds_tables(plan):
-            plan.notes.append("The embeddings and a float output layer are stored as Q8_0.")
-        if (length := _architecture.context_length(config)) < config.max_position_embeddings:
-            plan.notes.append(f"llama.cpp's context is set to the sliding window of {length}.")
+        main = plan.main_scheme
         others = {
             layer.spec.name: layer.scheme.bits if layer.scheme else _FLOAT
             for layer in plan.layers
@@ -108,10 +114,9 @@ class Gguf:
     def bitlathe_check_runtimes(self) -> list[Runtime]:
         return [Runtime("llama.cpp", None, "llama-cli -m {shell_folder}/model.gguf")]
 
-    # First, so that listeners show the plan with the notes that this adds.
-    @hookimpl(tryfirst=True)
+    @hookimpl
     def bitlathe_run_started(self, plan: Plan) -> None:
-        self._check_tokenizer(plan)
+        self._tokenizer_notes(plan)
 
     @hookimpl
     def bitlathe_measure_container(self, plan: Plan, specs: Mapping[str, TensorSpec]) -> int:

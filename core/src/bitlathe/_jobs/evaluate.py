@@ -4,8 +4,9 @@ import math
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -14,18 +15,19 @@ from rich import filesize
 from torch import Tensor
 
 from bitlathe._checkpoint.reader import Checkpoint
+from bitlathe._checkpoint.verify import open_to_run
 from bitlathe._data.batches import Batch, Encoder, count_tokens, digest
-from bitlathe._engine.runner import Runner, hidden_state
-from bitlathe._failures import explained_failures
-from bitlathe._model.files import ModelFiles
+from bitlathe._engine.network import Network
+from bitlathe._engine.world import Machine, World
+from bitlathe._jobs.failures import explained_failures
+from bitlathe._model.files import Access, Location, ModelFiles
 from bitlathe._model.model import Model
-from bitlathe._model.skeleton import build_skeleton
-from bitlathe._model.source import Source
-from bitlathe._plan.memory import default_budget
-from bitlathe._recipe.record import Record
-from bitlathe._tensors import relative_error
+from bitlathe._model.source import open_model
+from bitlathe._plan.memory import default_memory
+from bitlathe._recipe.record import Record, read_record
+from bitlathe._support.tensors import relative_error
 from bitlathe.contracts import DataSource, Quality
-from bitlathe.errors import DataError, ModelError, OutputError
+from bitlathe.errors import DataError, ModelError, OutputError, RecipeError
 
 _TOKENS_AT_ONCE = 64
 _WATCHED_TOKENS = 16
@@ -34,15 +36,27 @@ States = dict[str, list[Tensor]]
 """After each block, the hidden state of each batch's last few tokens."""
 
 
-def open_source(
-    checkpoint: Checkpoint, records: Sequence[Record], name: str | None, trust_remote_code: bool
-) -> Model:
-    files = _recorded_source(checkpoint, records) if name is None else ModelFiles(name)
-    source = Source(files)
+def evaluate(
+    locations: Sequence[Location],
+    source: Location | None,
+    data: DataSource,
+    nsamples: int,
+    seqlen: int | None,
+    device: torch.device,
+    access: Access,
+) -> list[Quality]:
+    checkpoints = [open_to_run(location, access) for location in locations]
+    first = checkpoints[0]
+    longest = first.model.longest_sequence
+    seqlen = min(512, longest) if seqlen is None else seqlen
+    if nsamples < 1 or not 2 <= seqlen <= longest:
+        raise RecipeError(f"--nsamples must be positive, and --seqlen from 2 to {longest}.")
+    records = [record for each in checkpoints if (record := read_record(each.files.folder))]
+    batches = unseen_sequences(Encoder(first.model, first.plugins), data, records, nsamples, seqlen)
+    files = _recorded_source(first, records) if source is None else ModelFiles(source, access)
+    original = open_model(files, first.plugins, runnable=True)
     files.download(weights=True)
-    return Model(
-        source, build_skeleton(files, trust_remote_code, runnable=True), checkpoint.plugins
-    )
+    return _compare(original, [each.model for each in checkpoints], batches, device)
 
 
 def _recorded_source(checkpoint: Checkpoint, records: Sequence[Record]) -> ModelFiles:
@@ -55,15 +69,15 @@ def _recorded_source(checkpoint: Checkpoint, records: Sequence[Record]) -> Model
             f"{checkpoint.files.name} does not record its source model: pass --source."
         )
     if not origin.is_folder:
-        return ModelFiles(origin.source, origin.revision)
+        return ModelFiles(origin.source, checkpoint.files.access, origin.revision)
     if not (folders := origin.source_folders()):
         raise ModelError(f"The source model {origin.source} is no longer here: pass --source.")
     for folder in folders:
         with suppress(ModelError):
-            files = ModelFiles(folder)
-            files.open_weights()
+            files = ModelFiles(folder, checkpoint.files.access)
+            files.specs()
             if files.revision() == origin.revision:
-                return ModelFiles(folder)
+                return files
     raise ModelError(
         f"{folders[0]} has changed since it was quantized: pass --source to accept that."
     )
@@ -91,7 +105,7 @@ def unseen_sequences(
 
 
 @torch.no_grad()
-def compare(
+def _compare(
     source: Model, models: Sequence[Model], batches: list[Batch], device: torch.device
 ) -> list[Quality]:
     with (
@@ -105,27 +119,30 @@ def compare(
                 f"The source's logits need {filesize.decimal(needed)} in {folder.parent}: lower "
                 "--nsamples or --seqlen, or set TMPDIR to a folder with room."
             )
+        machine = Machine(World(device), default_memory(), folder / "activations")
         states: States = defaultdict(list)
-        for index, logits in enumerate(block_by_block(source, batches, device, folder, states)):
-            torch.save(logits, folder / f"logits-{index}.pt")
-            del logits
-        return [_quality(model, batches, device, folder, states) for model in models]
+        with Network(source, batches, machine) as network:
+            for index, logits in enumerate(network.forward(watch=partial(_keep_tail, states))):
+                torch.save(logits.cpu(), folder / f"logits-{index}.pt")
+                del logits
+        return [_quality(Network(model, batches, machine), folder, states) for model in models]
 
 
-def _quality(
-    model: Model, batches: list[Batch], device: torch.device, folder: Path, expected_states: States
-) -> Quality:
+def _quality(network: Network, folder: Path, expected_states: States) -> Quality:
     totals, count = torch.zeros(4, dtype=torch.float64), 0
     states: States = defaultdict(list)
-    for index, logits in enumerate(block_by_block(model, batches, device, folder, states)):
-        expected = torch.load(folder / f"logits-{index}.pt", weights_only=True, mmap=True)
-        if expected.shape != logits.shape or states.keys() != expected_states.keys():
-            raise ModelError(f"The source has another vocabulary or depth than {model.files.name}.")
-        labels = batches[index]["input_ids"][0, 1:]
-        parts = (t.split(_TOKENS_AT_ONCE) for t in (expected[0, :-1], logits[0, :-1], labels))
-        totals += sum(_score(*part) for part in zip(*parts, strict=True))
-        count += len(labels)
-        del expected, logits
+    with network:
+        for index, logits in enumerate(network.forward(watch=partial(_keep_tail, states))):
+            expected = torch.load(folder / f"logits-{index}.pt", weights_only=True, mmap=True)
+            if expected.shape != logits.shape or states.keys() != expected_states.keys():
+                name = network.model.files.name
+                raise ModelError(f"The source has another vocabulary or depth than {name}.")
+            labels = network.batches[index]["input_ids"][0, 1:]
+            columns = expected[0, :-1], logits[0, :-1].cpu(), labels
+            parts = zip(*(column.split(_TOKENS_AT_ONCE) for column in columns), strict=True)
+            totals += sum(_score(*part) for part in parts)
+            count += len(labels)
+            del expected, logits, columns, parts
     errors = {
         block: relative_error(torch.cat(own), torch.cat(expected_states[block]))
         for block, own in states.items()
@@ -134,24 +151,9 @@ def _quality(
     return Quality(count, math.exp(loss), math.exp(source_loss), divergence, agreement, errors)
 
 
-def block_by_block(
-    model: Model, batches: list[Batch], device: torch.device, folder: Path, states: States
-) -> Iterator[Tensor]:
-    """Each batch's logits, with one block in memory at a time. Fills in `states` on the way."""
-    units = [*model.layout.blocks, *filter(None, [model.layout.head])]
-    with Runner(model, device, default_budget(), folder / "activations") as runner:
-        (stream,) = runner.start(batches, 1)
-        for unit, upcoming in zip(units, [*units[1:], None], strict=True):
-            with runner.loaded(unit, upcoming):
-                for index in stream.waiting_at(unit):
-                    with runner.using({}):
-                        output = runner.call(unit, stream, index)
-                    if unit != model.layout.head:
-                        tail = hidden_state(output).flatten(0, -2)[-_WATCHED_TOKENS:]
-                        states[unit].append(tail.to("cpu", torch.float32, copy=True))
-                    if (output := stream.advance(index, output)) is not None:
-                        yield output.logits.float().cpu()
-                    del output
+def _keep_tail(states: States, block: str, state: Tensor) -> None:
+    tail = state.flatten(0, -2)[-_WATCHED_TOKENS:]
+    states[block].append(tail.to("cpu", torch.float32, copy=True))
 
 
 def _score(expected: Tensor, logits: Tensor, labels: Tensor) -> Tensor:

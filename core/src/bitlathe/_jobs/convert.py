@@ -1,33 +1,32 @@
 """Move a checkpoint's codes into other formats, without quantizing again."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from bitlathe._checkpoint.output import Output
 from bitlathe._checkpoint.reader import Checkpoint
 from bitlathe._checkpoint.verify import inspect
-from bitlathe._checkpoint.workspace import BlockRecord
-from bitlathe._clock import Clock
-from bitlathe._failures import explained_failures
+from bitlathe._checkpoint.writer import Destination, Writer
+from bitlathe._jobs.failures import explained_failures
+from bitlathe._model.files import Access, Location
+from bitlathe._plan.blocks import BlockRecord, BlockResult, plan_blocks
 from bitlathe._plan.contents import file_notes
 from bitlathe._plan.target import grid_limits, make_targets, require_no_problems
 from bitlathe._plugins.discovery import Catalog, Plugin
-from bitlathe._plugins.selection import Plugins, bystanders
+from bitlathe._plugins.selection import Plugins, always_on
 from bitlathe._recipe.merge import refuse_stray_options
 from bitlathe._recipe.record import Provenance, installed_versions, read_record
-from bitlathe._tensors import relative_error
-from bitlathe._text import some
-from bitlathe.contracts import Grid, GridLimits, Plan, QuantizedWeight, Result
+from bitlathe._support.clock import Clock
+from bitlathe._support.tensors import relative_error
+from bitlathe._support.text import some
+from bitlathe.contracts import GridLimits, Plan, QuantizedWeight, Result
 from bitlathe.errors import ModelError, RecipeError
 from bitlathe.manifest import Options
 
 
-class ConvertSettings(Options):
+class _Settings(Options):
     format: str
     lossy: bool = False
     force: bool = False
@@ -36,59 +35,60 @@ class ConvertSettings(Options):
 
 
 def convert(
-    name: str | os.PathLike[str],
-    folder: Path,
-    overwrite: bool,
+    location: Location,
+    destination: Destination,
     keywords: Mapping[str, Any],
     listeners: Sequence[object],
 ) -> Result:
-    options = {key: value for key, value in keywords.items() if value is not None}
-    own = {key: options.pop(key) for key in list(options) if key in ConvertSettings.model_fields}
-    settings, catalog, clock = ConvertSettings.parse(own, "Option"), Catalog(), Clock()
+    given = {key: value for key, value in keywords.items() if value is not None}
+    options = {key: given.pop(key) for key in list(given) if key not in _Settings.model_fields}
+    settings, catalog, clock = _Settings.parse(given, "Option"), Catalog(), Clock()
     packers = catalog.packers(settings.format)
-    helpers = bystanders(catalog, ["listener"], settings.disable)
+    helpers = always_on(catalog, ["adapter", "listener"], settings.disable)
     refuse_stray_options(options, catalog, [*packers, *helpers])
     plugins = Plugins([packers[0], *helpers], options, listeners)
 
-    checkpoint = Checkpoint(name, settings.trust_remote_code, settings.disable, runnable=False)
-    checkpoint.files.refuse_adapter()
-    if problems := inspect(checkpoint).problems:
-        raise ModelError(f"{name} is faulty. {' '.join(problems)}")
-    if checkpoint.strays:
-        raise ModelError(
-            f"{some(sorted(checkpoint.strays))} of {name} cannot be converted: it is packed, and "
-            "the model class does not load it."
-        )
+    checkpoint = _open(location, Access(settings.trust_remote_code, settings.disable))
     plan, provenance = _plan(checkpoint, packers, options)
-    plan.exact = not settings.lossy
-    plan.notes += file_notes(checkpoint.files, catalog)
+    plan = replace(plan, exact=not settings.lossy, notes=file_notes(checkpoint.files, catalog))
     targets = make_targets(plan, checkpoint.model, packers, plugins, catalog)
     require_no_problems(targets[0].plan, settings.force)
     limits = grid_limits([p.capabilities(options) for p in packers], checkpoint.model.dtype)
-    stored = {layer.spec.name: layer for layer in checkpoint.packed}
 
-    output = Output(folder, overwrite, checkpoint.model, targets, plugins, catalog)
-    with explained_failures(folder), output:
-        output.claim()
-        output.announce()
-        output.require_space()
-        output.begin(plan.recipe, provenance)
-        finished, _ = output.lay_out([])
+    stored = {layer.spec: layer for layer in checkpoint.packed}
+    writer = Writer(destination, checkpoint.model, targets)
+    with explained_failures(destination.folder), writer:
+        writer.require_space()
+        writer.begin(provenance)
+        finished = writer.lay_out(targets, [])
         clock.lap("prepare")
-        if not finished:
-            record = BlockRecord()
-            for unit, contents in targets[0].units.items():
-                weights = {}
-                for key in (layer.spec.name for layer in contents.packed):
-                    weight = checkpoint.unpack(stored[key])
-                    weights[key] = _fitted(key, weight, limits, settings, record)
-                output.write(unit, weights)
-            output.finish_block("all", record)
-            clock.lap("pack and write")
-        summary = output.complete(provenance, clock, settings.trust_remote_code, settings.disable)
-    if errors := summary.weight_errors.values():
+        for block in plan_blocks(targets[0], limits):
+            if block.name in finished:
+                continue
+            result = BlockResult(block.name, {})
+            for spec in block.schemes:
+                weight = checkpoint.unpack(stored[spec])
+                result.weights[spec.name] = _fitted(
+                    spec.name, weight, limits, settings, result.record
+                )
+            writer.add(result)
+        converted = writer.publish(clock.seconds)
+    if errors := converted.weight_errors.values():
         plugins.notice(f"No layer changed by more than {max(errors):.2%} of its norm.")
-    return output.conclude(provenance, summary)
+    return converted
+
+
+def _open(location: Location, access: Access) -> Checkpoint:
+    checkpoint = Checkpoint(location, access, runnable=False)
+    checkpoint.files.refuse_adapter()
+    if problems := inspect(checkpoint).problems:
+        raise ModelError(f"{location} is faulty. {' '.join(problems)}")
+    if checkpoint.strays:
+        raise ModelError(
+            f"{some(sorted(checkpoint.strays))} of {location} cannot be converted: it is packed, "
+            "and the model class does not load it."
+        )
+    return checkpoint
 
 
 def _plan(
@@ -122,16 +122,14 @@ def _plan(
     provenance = (record.provenance if record else unknown).model_copy(
         update={"converted_from": checkpoint.files.revision()}
     )
-    return replace(
-        checkpoint.plan, recipe=recipe, layers=layers, regroups=regroups, notes=[], matches=[]
-    ), provenance
+    return replace(checkpoint.plan, recipe=recipe, layers=layers, regroups=regroups), provenance
 
 
 def _fitted(
     name: str,
     weight: QuantizedWeight,
     limits: GridLimits,
-    settings: ConvertSettings,
+    settings: _Settings,
     record: BlockRecord,
 ) -> QuantizedWeight:
     """`weight` within the formats' limits. With --lossy it may change, and `record` says so."""
@@ -157,7 +155,7 @@ def _fitted(
             f"The format {settings.format} holds {name} only with its {' and '.join(losses)}: "
             "pass --lossy to accept that."
         )
-    fitted = replace(weight, codes=codes, grid=Grid(scales, zeros))
+    fitted = replace(weight, codes=codes, grid=replace(weight.grid, scales=scales, zeros=zeros))
     record.weight_errors[name] = relative_error(fitted.dequantize(), weight.dequantize())
     for loss in losses:
         record.notes.setdefault(loss, []).append(name)

@@ -1,35 +1,28 @@
 """Checks for the plugins that take part in every run: adapters and listeners."""
 
 import json
-from collections import defaultdict
 from pathlib import Path
 
 import torch
 
-from bitlathe._evaluate import block_by_block
-from bitlathe._model.model import Model
 from bitlathe._model.skeleton import quiet_transformers
-from bitlathe._plan.job import prepare_job
 from bitlathe._recipe.record import RECORD_FILE
-from bitlathe.testing._bench import Bench, contents, require, token_rows
+from bitlathe.testing._bench import (
+    Bench,
+    contents,
+    logits_block_by_block,
+    opened,
+    require,
+    token_rows,
+)
 
 
 def _models(bench: Bench) -> list[str | Path]:
     return [bench.model(), bench.model("mixtral"), *filter(None, [bench.own_model])]
 
 
-def _opened(bench: Bench, model: str | Path) -> Model:
-    calibrating = [
-        p for p in bench.catalog.working("algorithm") if p.manifest.calibration != "none"
-    ]
-    options = {"algo": calibrating[0].name} if calibrating else {}
-    opened = prepare_job(model, options, runnable=True).model
-    opened.files.download(weights=True)
-    return opened
-
-
 def _its_layers_are_parts_of_the_parameters(bench: Bench) -> None:
-    for model in (_opened(bench, name) for name in _models(bench)):
+    for model, _ in map(opened, _models(bench)):
         for name, spec in model.layout.layers.items():
             whole = model.conversion.state.get(spec.weight.parameter)
             require(
@@ -43,12 +36,10 @@ def _its_layers_are_parts_of_the_parameters(bench: Bench) -> None:
 
 def _the_model_still_computes_the_same(bench: Bench) -> None:
     batch = {"input_ids": token_rows(0)[:1]}
-    for model in (_opened(bench, name) for name in _models(bench)):
+    for model, _ in map(opened, _models(bench)):
         with quiet_transformers():
             plain = type(model.skeleton).from_pretrained(model.files.folder, dtype=torch.float32)
-        (logits,) = block_by_block(
-            model, [batch], torch.device("cpu"), bench.folder, defaultdict(list)
-        )
+        (logits,) = logits_block_by_block(model, [batch], bench.folder)
         expected = plain(**batch).logits
         require(bool(logits.dist(expected) < 1e-3 * expected.norm()), "the logits have changed")
 

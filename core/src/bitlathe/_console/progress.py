@@ -6,7 +6,7 @@ from typing import Self
 
 from rich import progress
 
-from bitlathe._cli import views
+from bitlathe._console import views
 from bitlathe.contracts import Plan, Result
 from bitlathe.hooks import hookimpl
 

@@ -11,7 +11,7 @@ from rich import filesize
 from rich.console import Console
 from rich.table import Table
 
-from bitlathe._text import some
+from bitlathe._support.text import some
 from bitlathe.contracts import DataSource, Plan, Quality, Result, Runtime, Verification
 
 

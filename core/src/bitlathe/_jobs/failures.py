@@ -13,14 +13,14 @@ _LARGER_MACHINE = "one block must fit in float32, so free some or use a larger d
 
 
 @contextmanager
-def explained_failures(folder: Path, saving: str = _LARGER_MACHINE) -> Iterator[None]:
+def explained_failures(folder: Path, saving: str | None = None) -> Iterator[None]:
     """`saving` says how this job could do with less memory."""
     try:
         yield
     except Exception as error:
         cause = error.__cause__ if isinstance(error, PluginError) else error
         if cause and is_out_of_memory(cause):
-            raise OutOfMemoryError(f"Out of memory: {saving}.") from error
+            raise OutOfMemoryError(f"Out of memory: {saving or _LARGER_MACHINE}.") from error
         if (
             isinstance(cause, OSError)
             and cause.errno

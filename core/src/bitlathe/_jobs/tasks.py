@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from bitlathe._checkpoint.load import materialize
-from bitlathe._checkpoint.verify import open_sound
+from bitlathe._checkpoint.verify import open_to_run
 from bitlathe._data.batches import load_tokenizer
 from bitlathe._engine.device import choose_device
+from bitlathe._model.files import Access
 from bitlathe.errors import DataError
 
 
@@ -16,8 +17,7 @@ def run_tasks(
     tasks: Sequence[str],
     limit: int | None,
     device: str | None,
-    trust_remote_code: bool,
-    disabled: Sequence[str],
+    access: Access,
 ) -> dict[str, dict[str, float]]:
     """Each task's metrics. A task is one of the harness's names, or a task file."""
     try:
@@ -31,9 +31,9 @@ def run_tasks(
     for name in names:
         if name not in manager.all_tasks:
             raise DataError(f"{name} is neither a task file nor a task of lm-evaluation-harness.")
-    opened = open_sound(checkpoint, trust_remote_code, disabled)
-    model = materialize(opened, choose_device(device), None, trust_remote_code)
-    wrapped = HFLM(pretrained=model, tokenizer=load_tokenizer(opened.files, trust_remote_code))
+    opened = open_to_run(checkpoint, access)
+    model = materialize(opened, choose_device(device))
+    wrapped = HFLM(pretrained=model, tokenizer=load_tokenizer(opened.files))
     try:
         done: Any = simple_evaluate(
             wrapped, tasks=list(tasks), task_manager=manager, limit=limit, log_samples=False

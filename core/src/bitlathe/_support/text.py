@@ -23,9 +23,9 @@ def read_text(path: Path) -> str:
 
 
 def _plain_share(reading: charset_normalizer.CharsetMatch) -> float:
-    """A config is mostly printable ASCII, and less so in any wrong encoding."""
+    """A config is mostly ASCII, and less so in any wrong encoding."""
     text = str(reading)
-    return len(text.replace("\0", "").encode("ascii", "ignore")) / max(len(text), 1)
+    return 0 if "\0" in text else len(text.encode("ascii", "ignore")) / max(len(text), 1)
 
 
 def some(names: Collection[str], most: int = 3) -> str:

@@ -1,0 +1,294 @@
+"""Turn blocks' results into verified checkpoints, one for each format, for quantize and convert."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+from bitlathe import hooks
+from bitlathe._checkpoint.folder import check_destination, require_disk_space
+from bitlathe._checkpoint.replacing import with_digests
+from bitlathe._checkpoint.staging import Staging
+from bitlathe._checkpoint.summary import Summary
+from bitlathe._checkpoint.verify import verify_checkpoint
+from bitlathe._checkpoint.workspace import Workspace
+from bitlathe._model.model import Model
+from bitlathe._plan.blocks import BlockResult
+from bitlathe._plan.contents import superseded_files
+from bitlathe._plan.target import Target
+from bitlathe._plugins.discovery import Catalog
+from bitlathe._recipe.places import remember
+from bitlathe._recipe.record import RECORD_FILE, Provenance
+from bitlathe._support.clock import Clock
+from bitlathe._support.text import some
+from bitlathe.contracts import Quality, Result, Rule
+from bitlathe.errors import OutputError, PluginError
+
+OnLeader = Callable[[Callable[[], Any]], Any]
+"""Runs an action in the one process that may touch the disk, and gives all of them its result."""
+
+
+@dataclass(frozen=True)
+class Destination:
+    folder: Path
+    overwrite: bool
+    inputs: Sequence[Path] = ()
+    """The user's files that the run reads, and so must never delete."""
+
+
+class Writer:
+    """Enter it, then `begin`, `lay_out`, `add` each block, and `publish`."""
+
+    def __init__(
+        self,
+        destination: Destination,
+        model: Model,
+        targets: Sequence[Target],
+        on_leader: OnLeader = lambda action: action(),
+    ) -> None:
+        self._folder, self._model, self._targets = destination.folder, model, targets
+        self._on_leader, self._plugins = on_leader, targets[0].plugins
+        self._units = [unit for unit in targets[0].units if unit]
+        catalog = Catalog()
+        configs = {name for p in catalog.working("packer") for name in p.manifest.config_files}
+        self._workspace = Workspace(
+            self._folder, destination.overwrite, configs, destination.inputs
+        )
+        self.spill = self._workspace.spill
+        listeners = [plugin.manifest for plugin in self._plugins.of_kind("listener")]
+        self._added = [name for listener in listeners for name in listener.files]
+        self._timed = [name for listener in listeners for name in listener.timed_files]
+        self._superseded = {*superseded_files(model.files, catalog), *self._added}
+        self._stagings: list[Staging] = []
+        self._unannounced: list[str] = []
+        self._exits = ExitStack()
+
+    def __enter__(self) -> Self:
+        with ExitStack() as exits:
+            self._on_leader(partial(self._claim, exits))
+            self._announce()
+            self._exits = exits.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._exits.close()
+
+    def require_space(self, spilled: int = 0) -> None:
+        # A container is written from safetensors files, so for a while there are both.
+        sizes = [
+            t.plan.output_bytes * (2 if t.packer.manifest.container else 1) for t in self._targets
+        ]
+        needed = spilled + (0 if self._workspace.finished else sum(sizes))
+        self._on_leader(partial(require_disk_space, self._workspace.folder, needed))
+
+    def begin(self, provenance: Provenance) -> list[Rule]:
+        """Take up an earlier attempt at this run, if any. Returns what its allocator chose."""
+        self._provenance = provenance
+        recipe = self._targets[0].plan.recipe
+        allocation: list[Rule] = self._on_leader(partial(self._workspace.begin, recipe, provenance))
+        if changes := self._workspace.tolerated_changes(provenance):
+            self._plugins.notice(
+                f"The finished blocks differ in {' and '.join(changes)}, so the result will not "
+                "match an unbroken run byte for byte."
+            )
+        return allocation
+
+    def lay_out(
+        self, targets: Sequence[Target], allocation: list[Rule]
+    ) -> Mapping[str, BlockResult]:
+        """Create the files for the final schemes. Returns the finished blocks, read on demand."""
+        self._targets = targets
+        finished = self._on_leader(partial(self._lay_out, allocation))
+        if finished:
+            self._plugins.notice(f"Resuming after {len(finished)} finished blocks.")
+        self._unannounced = list(self._units)
+        self._announce_resumed(before=next((u for u in self._units if u not in finished), None))
+        return _Finished(finished, lambda name: self._on_leader(partial(self._read, name)))
+
+    def add(self, result: BlockResult) -> None:
+        self._announce_resumed(before=result.name)
+        self._on_leader(partial(self._write, result))
+        self._announce_block(resumed=False)
+
+    def publish(self, seconds: Mapping[str, float]) -> Result:
+        """Verify the checkpoints, and move them into place. `seconds` is the time before them."""
+        self._announce_resumed(before=None)
+        summary: Summary = self._on_leader(partial(self._complete, seconds))
+        self._exits.close()
+        for message, layers in summary.blocks.notes.items():
+            self._plugins.notice(f"{some(layers)}: {message}.")
+        first, *others = (summary.result(target, self._folder) for target in self._targets)
+        result = replace(first, others=tuple(others))
+        self._plugins.collect(hooks.bitlathe_run_finished, result=result)
+        return result
+
+    def _claim(self, exits: ExitStack) -> None:
+        for target in self._targets:
+            check_destination(self._folder / target.subfolder, self._model.files.folder)
+        if len(self._targets) > 1 and (self._folder / "config.json").exists():
+            raise OutputError(
+                f"{self._folder} holds a model, and several formats go in subfolders beside it: "
+                "choose another folder."
+            )
+        exits.enter_context(self._workspace)
+        for target in self._targets:
+            self._workspace.check_names(target.subfolder, self._file_names(target))
+
+    def _announce(self) -> None:
+        files = self._model.files
+        told = len(files.notes)
+        files.download(weights=False)
+        notes = files.notes[told:]
+        for target in self._targets:
+            # A packer can judge a Hub model's tokenizer only now.
+            remarks = target.plugins.call(hooks.bitlathe_remark, plan=target.plan) or []
+            notes += [remark for remark in remarks if remark not in target.plan.notes]
+        for target in self._targets:
+            target.plugins.collect(hooks.bitlathe_run_started, plan=target.plan)
+        for note in notes:
+            self._plugins.notice(note)
+
+    def _announce_resumed(self, before: str | None) -> None:
+        while self._unannounced and self._unannounced[0] != before:
+            self._announce_block(resumed=True)
+
+    def _announce_block(self, resumed: bool) -> None:
+        name, total = self._unannounced.pop(0), len(self._units)
+        self._plugins.collect(
+            hooks.bitlathe_block_finished,
+            name=name,
+            finished=total - len(self._unannounced),
+            total=total,
+            resumed=resumed,
+        )
+
+    def _lay_out(self, allocation: list[Rule]) -> list[str]:
+        workspace = self._workspace
+        for target in self._targets:
+            self._stagings.append(Staging(target, self._model, workspace.staged, workspace.scratch))
+        workspace.prepare([staging.shards for staging in self._stagings], allocation)
+        if workspace.is_whole:
+            return self._units
+        # Release 0.1.0 recorded a conversion as one block, which is simply done again.
+        for name in workspace.finished.keys() - set(self._units):
+            del workspace.finished[name]
+        for name in self._damaged_blocks():
+            del workspace.finished[name]
+            self._plugins.notice(f"The working files of {name} are damaged, so it is done again.")
+        for staging in self._stagings:
+            staging.write_floats(None, {})
+        return list(workspace.finished)
+
+    def _write(self, result: BlockResult) -> None:
+        clock = Clock()
+        for staging in self._stagings:
+            staging.write_weights(result.name, result.weights)
+            staging.write_floats(result.name, result.floats)
+            staging.shards.sync()
+        self._model.files.require_unchanged()
+        checksum = self._checksum(result.name)
+        clock.lap("pack and write")
+        seconds = result.record.seconds | clock.seconds
+        record = result.record.model_copy(update={"checksum": checksum, "seconds": seconds})
+        self._workspace.finish_block(self._units.index(result.name), result.name, record)
+
+    def _read(self, name: str) -> BlockResult:
+        staging = self._stagings[0]
+        return BlockResult(name, staging.read_weights(name), staging.read_vectors(name))
+
+    def _checksum(self, unit: str) -> int:
+        checksum = 0
+        for staging in self._stagings:
+            checksum = staging.shards.checksum(staging.target.units[unit].tensors, checksum)
+        return checksum
+
+    def _damaged_blocks(self) -> list[str]:
+        return [
+            name
+            for name, record in self._workspace.finished.items()
+            if record.checksum is not None and record.checksum != self._checksum(name)
+        ]
+
+    def _complete(self, seconds: Mapping[str, float]) -> Summary:
+        finished = self._workspace.finished
+        records = [finished[unit] for unit in self._units if unit in finished]
+        summary = Summary.of(self._provenance, records).plus(seconds)
+        if not self._workspace.is_whole:
+            summary = self._let_listeners_add(self._fill_and_verify(summary))
+        for notice in self._workspace.publish([target.subfolder for target in self._targets]):
+            self._plugins.notice(notice)
+        return summary
+
+    def _fill_and_verify(self, summary: Summary) -> Summary:
+        clock = Clock()
+        if damaged := self._damaged_blocks():
+            raise OutputError(
+                f"The working files of {some(damaged)} have changed on disk: run the same "
+                "command, which does them again."
+            )
+        self._remember_places()
+        for staging in self._stagings:
+            target = staging.target
+            staging.fill(self._side_files(), summary.record(target, self._file_names(target)))
+            if problems := verify_checkpoint(staging.folder, self._model.files.access).problems:
+                raise PluginError(
+                    f"The {target.packer} wrote a faulty checkpoint: {' '.join(problems)}"
+                )
+        self._model.files.require_unchanged()
+        clock.lap("verify")
+        return summary.plus(clock.seconds)
+
+    def _let_listeners_add(self, summary: Summary) -> Summary:
+        access, qualities = self._model.files.access, {}
+        for staging in self._stagings:
+            target = staging.target
+            replies = self._plugins.collect(
+                hooks.bitlathe_checkpoint_staged,
+                result=summary.result(target, self._folder),
+                folder=staging.folder,
+                trust_remote_code=access.trust_remote_code,
+                disabled=list(access.disabled),
+            )
+            for reply in replies:
+                if isinstance(reply, Quality):
+                    qualities[target.packer.name] = reply
+            record = summary.record(target, self._file_names(target))
+            staging.write_record(with_digests(record, staging.folder, self._timed))
+        return replace(summary, qualities=qualities)
+
+    def _remember_places(self) -> None:
+        try:
+            remember(self._provenance.source, self._provenance.revision)
+            remember(self._targets[0].plan.recipe.dataset, self._provenance.data_digest)
+        except OSError as error:
+            self._plugins.notice(
+                f"The cache cannot be written ({error.strerror}), so `eval` will need --source."
+            )
+
+    def _side_files(self) -> list[str]:
+        return [name for name in self._model.files.side_files() if name not in self._superseded]
+
+    def _file_names(self, target: Target) -> list[str]:
+        manifest = target.packer.manifest
+        own = [*manifest.config_files, *filter(None, [manifest.container])]
+        return [*self._side_files(), *self._added, *own, RECORD_FILE, "config.json"]
+
+
+@dataclass(frozen=True)
+class _Finished(Mapping[str, BlockResult]):
+    names: Sequence[str]
+    read: Callable[[str], BlockResult]
+
+    def __getitem__(self, name: str) -> BlockResult:
+        return self.read(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)

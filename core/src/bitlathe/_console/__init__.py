@@ -1,0 +1,1 @@
+"""What a run prints, for the command and the Python functions alike."""

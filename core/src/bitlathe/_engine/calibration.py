@@ -1,0 +1,166 @@
+"""Takes the calibration batches of all processes through one loaded block."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bitlathe._engine.joined import joined_forward
+from bitlathe._engine.network import Visit
+from bitlathe._engine.passes import Pass, Passes
+from bitlathe._engine.samples import Gatherer, calls_by_layer, make_sample, with_residual
+from bitlathe._engine.stream import hidden_state
+from bitlathe._engine.trace import ResidualLink, Structure, trace
+from bitlathe._plan.memory import waiting_width
+from bitlathe._support.tensors import require_finite
+from bitlathe.contracts import Layer, Sample, Statistics
+
+_QUANTIZED, _REFERENCE = 0, 1
+Group = tuple[Layer, ...]
+
+
+class Calibration:
+    """The first stream goes through the block as it is changed, the second through the original."""
+
+    def __init__(self, visit: Visit, weights: Mapping[str, Tensor]) -> None:
+        self._name, self._runner, self._streams = visit.name, visit.runner, visit.streams
+        self._world, self._layers = visit.world, list(weights)
+        self._batches = visit.streams[0].waiting_at(visit.name) if visit.streams else []
+        self.batch_count = max(visit.world.gather(len(self._batches)))
+        self.current = dict(weights)
+        """The layers' weights and the changed vectors, as the first stream sees them."""
+        specs = [visit.runner.layout.layers[name] for name in weights]
+        width = waiting_width(specs, visit.runner.model)
+        self._passes = [
+            Passes(visit.runner, visit.name, stream, tensors, width)
+            for stream, tensors in zip(visit.streams, (self.current, dict(weights)), strict=False)
+        ]
+        self._residuals: dict[str, ResidualLink] = {}
+        self._reference_outputs: dict[int, Any] = {}
+
+    @property
+    def has_data(self) -> bool:
+        return bool(self._streams)
+
+    def change(self, name: str, tensor: Tensor) -> None:
+        self.current[name] = tensor
+        if self.has_data:
+            # Which passes have gone through a vector is not known, so all start again.
+            self._passes[_QUANTIZED].drop(name if name in self._layers else None)
+
+    def stages(self) -> list[list[tuple[str, ...]]]:
+        self.require_stream(_QUANTIZED)
+        own = None
+        if self._batches:
+            own = trace(self._runner, self._name, self._streams[0], self._batches[0], self._layers)
+        unreached = Structure([[(name,)] for name in self._layers], {})
+        found = next(filter(None, self._world.gather(own)), unreached)
+        self._residuals = found.residuals
+        for passes in self._passes:
+            passes.residual_entries = {link.entry for link in self._residuals.values()}
+        return found.stages
+
+    def feed(self, statistics: Mapping[Group, Statistics], reference: bool) -> None:
+        last = _REFERENCE if reference else _QUANTIZED
+        self.require_stream(last)
+        wanted = {layer.name for group in statistics for layer in group}
+        if not self._world.is_leader:
+            # Every process starts from the same totals, and the sum must hold them once.
+            for sums in statistics.values():
+                sums.totals = {name: torch.zeros_like(total) for name, total in sums.totals.items()}
+        gatherers = {group: Gatherer() for group in statistics}
+        for index in self._batches:
+            waiting = [passes.run_to(index, wanted) for passes in self._passes[: last + 1]]
+            for group, sample in self._samples(list(statistics), waiting):
+                for gathered in gatherers[group].add(sample):
+                    statistics[group].add(gathered)
+            for passes, current in zip(self._passes, waiting, strict=False):
+                passes.put(index, current)
+        for group, gatherer in gatherers.items():
+            for gathered in gatherer.flush():
+                statistics[group].add(gathered)
+        self._world.add_up([sums.totals for sums in statistics.values()])
+
+    def forward(
+        self, batch: int, tensors: Mapping[str, Tensor], reference: bool, mixed: bool | None
+    ) -> Tensor:
+        number = _REFERENCE if reference else _QUANTIZED
+        self.require_stream(number)
+        # A block that is being tuned has no use for passes that wait at a stage.
+        self._passes[_QUANTIZED].drop()
+
+        def own_part(tensors: Mapping[str, Tensor]) -> Tensor | None:
+            if (index := self._own_batch(batch)) is None:
+                return None
+            gradients = torch.set_grad_enabled(any(t.requires_grad for t in tensors.values()))
+            with gradients, self._runner.using({**self.current, **tensors}, None, mixed):
+                return hidden_state(self._runner.call(self._name, self._streams[number], index))
+
+        with torch.enable_grad():
+            return joined_forward(self._world, own_part, tensors)
+
+    def reference_output(self, batch: int) -> Tensor:
+        self.require_stream(_REFERENCE)
+        index = self._own_batch(batch)
+        own = None if index is None else self._reference_output(index)
+        return joined_forward(self._world, lambda _: own, {})
+
+    def finish(self, advance: bool) -> Counter[str]:
+        """Take every batch through the block as it now stands. Returns each layer's token count."""
+        tokens: Counter[str] = Counter()
+        for index in self._batches:
+            finished = self._finish_pass(_QUANTIZED, index)
+            tokens.update(finished.tokens)
+            if advance:
+                self._streams[_QUANTIZED].advance(index, finished.output)
+            if advance and len(self._streams) > _REFERENCE:
+                output = self._runner.store.fetch(self._reference_outputs.pop(index, None))
+                if output is None:
+                    output = self._finish_pass(_REFERENCE, index).output
+                self._streams[_REFERENCE].advance(index, output)
+        return sum(self._world.gather(tokens), Counter())
+
+    def close(self) -> None:
+        for passes in self._passes:
+            passes.drop()
+
+    def require_stream(self, number: int = _QUANTIZED) -> None:
+        if len(self._streams) <= number:
+            level = "reference" if number == _REFERENCE else "inputs"
+            raise RuntimeError(f"this needs calibration={level!r} in the plugin's manifest")
+
+    def _samples(
+        self, groups: Sequence[Group], waiting: Sequence[Pass]
+    ) -> Iterator[tuple[Group, Sample]]:
+        paired = len(waiting) > _REFERENCE
+        own, partners = calls_by_layer(waiting[0]), calls_by_layer(waiting[-1])
+        for group in groups:
+            name = next((layer.name for layer in group if layer.name in own), None)
+            if name is None:
+                continue
+            require_finite(own[name].inputs, f"The calibration input of {name}")
+            sample = make_sample(own[name], partners.get(name), paired)
+            if paired and len(group) == 1 and name in self._residuals:
+                sample = with_residual(sample, self._residuals[name], *waiting)
+            yield group, sample
+
+    def _own_batch(self, batch: int) -> int | None:
+        if not 0 <= batch < self.batch_count:
+            raise IndexError(f"there is no batch {batch}")
+        return self._batches[batch] if batch < len(self._batches) else None
+
+    def _reference_output(self, index: int) -> Tensor:
+        if index not in self._reference_outputs:
+            with torch.no_grad():
+                output = self._finish_pass(_REFERENCE, index).output
+            if self._name == self._runner.layout.head:
+                return hidden_state(output)  # logits are too large to keep
+            self._reference_outputs[index] = self._runner.store.keep_all(output)
+        return hidden_state(self._runner.store.fetch(self._reference_outputs[index]))
+
+    def _finish_pass(self, stream: int, index: int) -> Pass:
+        finished = self._passes[stream].run_to(index, ())
+        require_finite(hidden_state(finished.output), f"The output of {self._name}")
+        return finished

@@ -1,0 +1,111 @@
+"""The block loop: load a block, quantize it, and take the calibration data through the result."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from bitlathe import hooks
+from bitlathe._engine.block import LoadedBlock
+from bitlathe._engine.network import Network, Visit
+from bitlathe._plan.blocks import BlockPlan, BlockRecord, BlockResult
+from bitlathe._plan.scale_range import ScaleRange
+from bitlathe._plan.schedule import Schedule
+from bitlathe._plugins.selection import Plugins
+from bitlathe._plugins.validation import result_fault
+from bitlathe._support.clock import Clock
+from bitlathe._support.tensors import relative_error
+from bitlathe.contracts import QuantizedWeight
+from bitlathe.errors import PluginError
+
+
+@torch.no_grad()
+def quantize_blocks(
+    network: Network, schedule: Schedule, plugins: Plugins, finished: Mapping[str, BlockResult]
+) -> Iterator[BlockResult]:
+    """The results of the blocks that an earlier attempt has not `finished`."""
+    plans = _blocks_to_visit(schedule.blocks, finished, bool(schedule.streams))
+    if not plans:
+        return
+    clock = Clock()
+    for visit in network.visit(list(plans), schedule.streams):
+        plan = plans[visit.name]
+        if not (plan.schemes or plan.blocks_after):
+            visit = replace(visit, streams=[])  # nothing is left that needs the data
+        if plan.name in finished:
+            _replay(visit, plan, plugins, finished[plan.name])
+        else:
+            clock.lap("load")
+            yield _quantize(visit, plan, plugins, schedule.scale_range, clock)
+        clock = Clock()
+
+
+def _blocks_to_visit(
+    blocks: Sequence[BlockPlan], finished: Mapping[str, BlockResult], has_data: bool
+) -> dict[str, BlockPlan]:
+    """A finished block is loaded only to carry data to an unfinished one."""
+    last = max((n for n, block in enumerate(blocks) if block.name not in finished), default=-1)
+    return {
+        block.name: block for block in blocks[: last + 1] if has_data or block.name not in finished
+    }
+
+
+def _quantize(
+    visit: Visit, plan: BlockPlan, plugins: Plugins, scale_range: ScaleRange, clock: Clock
+) -> BlockResult:
+    with LoadedBlock(visit, plan, plugins) as block:
+        for layer in block.layers.values():
+            if loss := scale_range.check(layer):
+                block.note(loss, layer.name)
+        weights = _run_algorithm(block, plan, plugins)
+        clock.lap("quantize")
+        for name, weight in weights.items():
+            block.use(name, weight)
+        tokens = block.calibration.finish(advance=plan.blocks_after > 0)
+        clock.lap("advance")
+
+        experts = {}
+        for spec in plan.schemes if visit.streams else ():
+            if spec.is_expert:
+                experts[spec.name.rpartition(".")[0]] = tokens[spec.name]
+            if not tokens[spec.name]:
+                block.note(
+                    "no calibration token reached it, so it is rounded without data", spec.name
+                )
+        record = BlockRecord(
+            notes=block.all_notes(),
+            tokens_per_expert=experts,
+            weight_errors={name: _error(block, name, weight) for name, weight in weights.items()},
+            seconds=clock.seconds,
+        )
+        return BlockResult(plan.name, weights, block.adjusted, record)
+
+
+def _run_algorithm(
+    block: LoadedBlock, plan: BlockPlan, plugins: Plugins
+) -> dict[str, QuantizedWeight]:
+    if not block.layers:
+        return {}
+    results = plugins.call(hooks.bitlathe_quantize_block, block=block) or {}
+    for spec, scheme in plan.schemes.items():
+        result = results.get(spec.name)
+        if fault := result_fault(result, spec.shape, scheme, plan.limits, plan.regroups):
+            (algorithm,) = plugins.of_kind("algorithm")
+            raise PluginError(f"The {algorithm} failed: its result for {spec.name} {fault}.")
+    return {name: results[name] for name in block.layers}
+
+
+def _error(block: LoadedBlock, name: str, weight: QuantizedWeight) -> float:
+    in_use = block.calibration.has_data
+    values = block.calibration.current[name] if in_use else weight.dequantize().to(block.device)
+    return relative_error(values, block.layers[name].weight)
+
+
+def _replay(visit: Visit, plan: BlockPlan, plugins: Plugins, result: BlockResult) -> None:
+    """Carry the calibration data through a block that an earlier attempt wrote."""
+    with LoadedBlock(visit, plan, plugins) as block:
+        for name, weight in result.weights.items():
+            block.use(name, weight)
+        for name, vector in result.floats.items():
+            block.adjust(name, vector)
+        block.calibration.finish(advance=plan.blocks_after > 0)

@@ -1,0 +1,1 @@
+"""The things that a user asks for, each from start to end."""

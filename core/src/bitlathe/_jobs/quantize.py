@@ -1,0 +1,174 @@
+"""One whole run, from the user's flags to the published folder. Start reading here."""
+
+import math
+import tempfile
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from bitlathe._checkpoint.folder import require_disk_space
+from bitlathe._checkpoint.writer import Destination, Writer
+from bitlathe._data.batches import Batch, Encoder, count_tokens, digest, stack
+from bitlathe._data.sources import read_rows
+from bitlathe._engine.allocation import allocate
+from bitlathe._engine.device import choose_device
+from bitlathe._engine.network import Network
+from bitlathe._engine.quantizing import quantize_blocks
+from bitlathe._engine.world import Machine, World
+from bitlathe._jobs.failures import explained_failures
+from bitlathe._model.files import Location, ModelFiles
+from bitlathe._model.model import Model
+from bitlathe._model.source import open_model
+from bitlathe._plan.memory import MEASURED_SEQUENCES, Resources, default_memory
+from bitlathe._plan.schedule import Schedule, make_schedule, with_allocation
+from bitlathe._plan.target import require_no_problems
+from bitlathe._plugins.discovery import Catalog
+from bitlathe._plugins.selection import Plugins
+from bitlathe._recipe.merge import Request, make_request
+from bitlathe._recipe.record import Provenance, installed_versions
+from bitlathe._support.clock import Clock
+from bitlathe.contracts import DataSource, Plan, Recipe, Result
+from bitlathe.errors import DataError, ProcessError
+
+_SAVING = (
+    "lower --max-memory, or on a GPU pass --offload-activations; or else lower --batch-size or "
+    "--seqlen, and start again with --overwrite"
+)
+
+
+def quantize(
+    location: Location,
+    folder: Path,
+    overwrite: bool,
+    keywords: Mapping[str, Any],
+    listeners: Sequence[object],
+) -> Result:
+    # Plan, from the config and the tensors' headers alone.
+    request = make_request(keywords, Catalog())
+    world = World.join(request.settings.device)
+    plugins = _start_plugins(request, world, listeners)
+    model = open_model(request.files(location), plugins, runnable=request.needs_data)
+    resources = _resources(request, world)
+    schedule = make_schedule(request, model, plugins, resources)
+    require_no_problems(schedule.plan, request.settings.force)
+
+    clock, recipe = Clock(), schedule.plan.recipe
+    destination = Destination(folder, overwrite, request.inputs)
+    with ExitStack() as exits:
+        # Claim the output folder, fetch the data and the weights, and take up an earlier attempt.
+        exits.enter_context(explained_failures(folder, _SAVING if request.needs_data else None))
+        writer = exits.enter_context(Writer(destination, model, schedule.targets, world.on_leader))
+        sequences = (
+            _calibration(request.data, recipe, model, plugins, world) if request.needs_data else []
+        )
+        writer.require_space(schedule.spilled_bytes)
+        _download(model.files)
+        rules = writer.begin(_provenance(request, schedule, model, sequences, plugins, world))
+        writer.require_space(schedule.spilled_bytes)  # again, as stale blocks may have gone
+        # The other processes may be on machines that cannot see the output.
+        spill = (
+            writer.spill if world.is_leader else exits.enter_context(tempfile.TemporaryDirectory())
+        )
+        machine = Machine(world, resources.memory, Path(spill), recipe.offload_activations)
+        clock.lap("prepare")
+
+        # With a size budget, measure the model and plan again with the chosen schemes.
+        if schedule.budget:
+            if not rules:
+                measured = sequences[: max(MEASURED_SEQUENCES, world.size)]
+                plugins.notice(f"Measuring each layer's sensitivity on {len(measured)} sequences.")
+                network = Network(model, world.share(measured), machine)
+                rules = allocate(network, schedule, schedule.budget, plugins)
+            schedule = with_allocation(schedule, rules, request, model, plugins, resources)
+            plugins.notice(f"Chose {_count_schemes(schedule.plan)}.")
+            clock.lap("measure")
+
+        # Quantize and write one block at a time.
+        finished = writer.lay_out(schedule.targets, rules)
+        batch_size = math.ceil((recipe.batch_size or 1) / world.size)
+        with Network(model, stack(world.share(sequences), batch_size), machine) as network:
+            for result in quantize_blocks(network, schedule, plugins, finished):
+                writer.add(result)
+                del result  # before the next block is loaded
+        return writer.publish(clock.seconds)
+
+
+def plan(location: Location, keywords: Mapping[str, Any]) -> Plan:
+    request = make_request(keywords, Catalog())
+    world = World(choose_device(request.settings.device))
+    plugins = _start_plugins(request, world, [])
+    model = open_model(request.files(location), plugins, runnable=False)
+    # Rows given in Python may be an iterator, which a look at the first would use up.
+    if request.needs_data and request.data.is_named:
+        next(read_rows(request.data, plugins), None)
+    return make_schedule(request, model, plugins, _resources(request, world)).plan
+
+
+def _start_plugins(request: Request, world: World, listeners: Sequence[object]) -> Plugins:
+    selected = [request.algorithm, request.packers[0], *request.helpers]
+    if world.is_leader:
+        return Plugins(selected, request.options, listeners)
+    # One process speaks for the run.
+    return Plugins([plugin for plugin in selected if plugin.kind != "listener"], request.options)
+
+
+def _resources(request: Request, world: World) -> Resources:
+    asked = request.settings.max_memory
+    memory = default_memory() if asked is None else int(asked)
+    return Resources(world.device, memory // world.neighbours, world.size)
+
+
+def _calibration(
+    data: DataSource, recipe: Recipe, model: Model, plugins: Plugins, world: World
+) -> list[Batch]:
+    assert recipe.nsamples and recipe.seqlen
+    everything = Encoder(model, plugins).sequences(data, recipe.seqlen)
+    sequences = list(islice(everything, recipe.nsamples))
+    tokens = count_tokens(sequences)
+    plugins.notice(f"Calibrating on {tokens:,} tokens in {len(sequences)} sequences of {data}.")
+    if len(sequences) < world.size:
+        raise DataError(f"{world.size} processes need at least as many sequences.")
+    if len(sequences) < recipe.nsamples:
+        plugins.notice(
+            f"That is all there is, and less than the {recipe.nsamples} x {recipe.seqlen} asked "
+            "for. More text would give a better result."
+        )
+    return sequences
+
+
+def _download(files: ModelFiles) -> None:
+    require_disk_space(files.folder, files.bytes_to_download())
+    files.download(weights=True)
+
+
+def _provenance(
+    request: Request,
+    schedule: Schedule,
+    model: Model,
+    sequences: list[Batch],
+    plugins: Plugins,
+    world: World,
+) -> Provenance:
+    provenance = Provenance(
+        source=model.files.name,
+        revision=model.files.revision(),
+        data_digest=digest(sequences) if sequences else None,
+        calibration_tokens=count_tokens(sequences),
+        budget=schedule.budget.text if schedule.budget else None,
+        device=world.device.type,
+        versions=installed_versions([*plugins.selected, *request.packers]),
+    )
+    for other in world.gather(provenance):
+        if changed := provenance.differences(other):
+            raise ProcessError(f"The processes of this run differ in: {changed}.")
+    if request.repeats and (changed := provenance.differences(request.repeats)):
+        plugins.notice(f"This differs from the recipe's own run in: {changed}.")
+    return provenance
+
+
+def _count_schemes(plan: Plan) -> str:
+    counts = Counter(scheme for _, scheme in plan.quantized)
+    return "; ".join(f"{count} x {scheme}" for scheme, count in counts.most_common())

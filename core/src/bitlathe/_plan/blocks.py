@@ -1,0 +1,62 @@
+"""One block's task and its result: all that passes between the plan, the engine and the writer."""
+
+from dataclasses import dataclass, field
+
+from pydantic import Field
+from torch import Tensor
+
+from bitlathe._plan.target import Target
+from bitlathe.contracts import GridLimits, LayerSpec, QuantizedWeight, Scheme
+from bitlathe.manifest import Options
+
+
+@dataclass(frozen=True)
+class BlockPlan:
+    """A decoder block, or the output layer if that is quantized."""
+
+    name: str
+    schemes: dict[LayerSpec, Scheme]
+    """The layers to quantize."""
+    limits: GridLimits
+    """What all the formats can hold."""
+    regroups: bool
+    seed: int
+    blocks_after: int
+    """How many later blocks have layers to quantize."""
+
+
+class BlockRecord(Options):
+    """What the report says of a block. The resume state stores it."""
+
+    notes: dict[str, list[str]] = Field(default_factory=dict)
+    tokens_per_expert: dict[str, int] = Field(default_factory=dict)
+    weight_errors: dict[str, float] = Field(default_factory=dict)
+    seconds: dict[str, float] = Field(default_factory=dict)
+    checksum: int | None = None
+    """Of the block's bytes in the working files. Version 1 of the state has none."""
+
+
+@dataclass(frozen=True)
+class BlockResult:
+    name: str
+    weights: dict[str, QuantizedWeight]
+    floats: dict[str, Tensor] = field(default_factory=dict)
+    """Parameters to store in place of the source's."""
+    record: BlockRecord = field(default_factory=BlockRecord)
+
+
+def plan_blocks(target: Target, limits: GridLimits) -> list[BlockPlan]:
+    packed = {unit: contents.packed for unit, contents in target.units.items() if unit}
+    remaining = sum(map(bool, packed.values()))
+    blocks = []
+    for number, (unit, layers) in enumerate(packed.items()):
+        remaining -= bool(layers)
+        schemes = {layer.spec: layer.scheme for layer in layers}
+        seed = seed_for(target.plan.recipe.seed, number)
+        blocks.append(BlockPlan(unit, schemes, limits, target.plan.regroups, seed, remaining))
+    return blocks
+
+
+def seed_for(seed: int, number: int) -> int:
+    """A seed of its own for each block or process of a run."""
+    return seed * 100_003 + number

@@ -1,0 +1,156 @@
+"""Resolve a request against a model. `plan` prints the result, and `quantize` runs it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from bitlathe._model.model import Model
+from bitlathe._plan import memory
+from bitlathe._plan.blocks import BlockPlan, plan_blocks
+from bitlathe._plan.budget import Budget, make_budget
+from bitlathe._plan.checks import able_formats
+from bitlathe._plan.contents import file_notes
+from bitlathe._plan.memory import MEASURED_SEQUENCES, Resources
+from bitlathe._plan.scale_range import ScaleRange
+from bitlathe._plan.schemes import assign_schemes
+from bitlathe._plan.target import Target, common_capabilities, grid_limits, make_targets
+from bitlathe._plugins.selection import Plugins
+from bitlathe._recipe.merge import Request
+from bitlathe._support.text import some
+from bitlathe.contracts import Plan, Recipe, Rule
+from bitlathe.errors import RecipeError
+from bitlathe.manifest import WHOLE_ROW
+
+_CALIBRATION_ON_CPU = {"nsamples": 32, "seqlen": 512, "batch_size": 1}
+_CALIBRATION_ON_GPU = {"nsamples": 128, "seqlen": 2048, "batch_size": 8}
+_EFFORT_SAMPLES = {"quick": 0.25, "standard": 1, "best": 2}
+
+
+@dataclass(frozen=True)
+class Schedule:
+    targets: Sequence[Target]
+    """One for each format."""
+    blocks: Sequence[BlockPlan]
+    scale_range: ScaleRange
+    streams: int
+    spilled_bytes: int
+    """The activations that will not fit in memory."""
+    budget: Budget | None = None
+
+    @property
+    def plan(self) -> Plan:
+        return self.targets[0].plan
+
+
+def make_schedule(
+    request: Request, model: Model, plugins: Plugins, resources: Resources
+) -> Schedule:
+    recipe, notes = request.recipe, [*request.notes, *_remarks(request, model, plugins)]
+    if request.needs_data:
+        recipe, sizing = _size_calibration(request, model.longest_sequence, resources)
+        notes += sizing
+    schedule = _schedule(recipe, notes, request, model, plugins, resources)
+    if not request.settings.has_budget:
+        return schedule
+    budget = make_budget(request, list(schedule.targets), common_capabilities(request.formats))
+    return replace(schedule, targets=[budget.preview, *schedule.targets[1:]], budget=budget)
+
+
+def with_allocation(
+    before: Schedule,
+    rules: Sequence[Rule],
+    request: Request,
+    model: Model,
+    plugins: Plugins,
+    resources: Resources,
+) -> Schedule:
+    """The schedule made again, with an allocator's rules in front of the user's."""
+    assert before.budget
+    recipe = before.plan.recipe.model_copy(update={"rules": (*rules, *before.plan.recipe.rules)})
+    after = _schedule(recipe, [], request, model, plugins, resources)
+    for old_target, new_target in zip(before.targets, after.targets, strict=True):
+        for old, new in zip(old_target.plan.runtimes, new_target.plan.runtimes, strict=True):
+            if new.refusal and not old.refusal and new.name in before.budget.runtimes:
+                raise RecipeError(f"{new.name} would refuse the chosen schemes: {new.refusal}.")
+    return after
+
+
+def _schedule(
+    recipe: Recipe,
+    notes: list[str],
+    request: Request,
+    model: Model,
+    plugins: Plugins,
+    resources: Resources,
+) -> Schedule:
+    limits = grid_limits(request.formats, model.dtype, recipe.signed_scales)
+    draft = Plan(
+        model=model.files.name,
+        source_folder=model.files.folder,
+        recipe=recipe,
+        layout=model.layout,
+        layers=[],
+        limits=limits,
+        device=resources.device,
+        notes=notes,
+    )
+    plan = assign_schemes(draft, common_capabilities(request.formats))
+    if any(scheme.group_size != WHOLE_ROW for scheme in plan.schemes):
+        options = request.algorithm.options(request.options)
+        plan = replace(plan, regroups=request.algorithm.manifest.regroups(options))
+    first, *others = make_targets(plan, model, request.packers, plugins, request.catalog)
+    blocks = plan_blocks(first, limits)
+
+    measured = max(MEASURED_SEQUENCES, resources.processes) if request.settings.has_budget else 0
+    stored = memory.stored_bytes(recipe, model, request.streams, measured) // resources.processes
+    streams = max(request.streams, request.needs_data)
+    peak = memory.estimate_peak(recipe, model, blocks, plugins, streams, stored, resources.memory)
+    formats = able_formats(plan, request.catalog)
+    alternatives = {name: grid_limits([able], model.dtype) for name, able in formats.items()}
+    return Schedule(
+        targets=[first.with_plan(peak_memory=peak), *others],
+        blocks=blocks,
+        scale_range=ScaleRange(plan, alternatives, request.settings.force),
+        streams=request.streams,
+        spilled_bytes=max(stored - resources.memory, 0),
+    )
+
+
+def _size_calibration(
+    request: Request, longest: int, resources: Resources
+) -> tuple[Recipe, list[str]]:
+    settings, recipe, notes = request.settings, request.recipe, []
+    sizes = dict(_CALIBRATION_ON_CPU if resources.device.type == "cpu" else _CALIBRATION_ON_GPU)
+    sizes["nsamples"] = int(sizes["nsamples"] * _EFFORT_SAMPLES[settings.effort or "standard"])
+    sizes |= recipe.model_dump(include=set(sizes), exclude_none=True)
+    if sizes["seqlen"] > longest:
+        if settings.seqlen:
+            raise RecipeError(f"--seqlen {sizes['seqlen']} is over the model's limit of {longest}.")
+        if recipe.seqlen:
+            notes.append(f"The recipe's seqlen is cut to the model's limit of {longest}.")
+        sizes["seqlen"] = longest
+    if (count := resources.processes) > 1:
+        each = math.ceil(sizes["batch_size"] / count)
+        notes.append(f"{count} processes share the samples, each with {each} of every batch.")
+    return recipe.model_copy(update=sizes), notes
+
+
+def _remarks(request: Request, model: Model, plugins: Plugins) -> list[str]:
+    used = {(plugin.kind, plugin.name) for plugin in plugins.selected}
+    notes = [
+        f"The {plugin} from {plugin.distribution} is left out: {plugin.fault}."
+        for plugin in request.catalog.plugins
+        if plugin.fault and (plugin.kind == "listener" or (plugin.kind, plugin.name) in used)
+    ]
+    notes += file_notes(model.files, request.catalog)
+    described = {spec.weight.parameter for spec in model.layout.layers.values()}
+    in_blocks = [name for block in model.layout.blocks for name in model.contents[block]]
+    sizes = {name: model.conversion.state[name].numel() for name in in_blocks}
+    unknown = [name for name in sorted(sizes, key=lambda n: -sizes[n]) if name not in described]
+    share = sum(sizes[name] for name in unknown) / sum(sizes.values())
+    if share > 0.1:
+        notes.append(
+            f"{share:.0%} of the blocks' weights stay in float, because no installed adapter "
+            f"describes them as layers: {some(unknown, 2)}."
+        )
+    return notes
