@@ -8,7 +8,7 @@ import tiny
 import torch
 import transformers
 from hypothesis import settings
-from readers import Readers
+from readers import ROOT, Readers
 
 import bitlathe
 
@@ -67,7 +67,7 @@ def run(tmp_path):
     def quantize(model, output=None, **options):
         if "recipe" not in options:
             options.setdefault("algo", "rtn")
-        if options.get("algo") not in ("rtn", None):
+        if options.get("algo") not in ("rtn", "hqq", None):
             options = {"dataset": tiny.token_rows(), "nsamples": 8, "seqlen": 48, **options}
         if "report" not in options.get("disable", ()):
             options.setdefault("report_samples", 0)
@@ -82,6 +82,19 @@ def install(tmp_path, monkeypatch):
     """install(kind, name, code) adds a stranger's plugin, found through a real entry point."""
     yield partial(strangers.install, tmp_path / "site", monkeypatch)
     strangers.forget()
+
+
+@pytest.fixture(scope="session")
+def outside_path(tmp_path_factory):
+    projects = [*ROOT.glob("examples/*"), *ROOT.glob("tests/plugins/*")]
+    return strangers.install_projects(tmp_path_factory.mktemp("site"), projects)
+
+
+@pytest.fixture
+def outsiders(outside_path, monkeypatch):
+    """Installs the examples, and the tests' own plugins."""
+    for path in outside_path:
+        monkeypatch.syspath_prepend(path)
 
 
 @pytest.fixture(scope="session")

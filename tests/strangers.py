@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import tomllib
 
 HEADER = """
 import dataclasses, torch
@@ -41,6 +42,18 @@ def install(site, monkeypatch, kind, name, code):
     (info / "METADATA").write_text(f"Name: {module}\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text(f"[bitlathe.{kind}s]\n{name} = {module}:MANIFEST\n")
     monkeypatch.syspath_prepend(site)
+
+
+def install_projects(site, folders):
+    """Give projects their entry points, and return what to put on the import path."""
+    for folder in folders:
+        project = tomllib.loads((folder / "pyproject.toml").read_text())["project"]
+        ((group, entries),) = project["entry-points"].items()
+        ((name, target),) = entries.items()
+        (info := site / f"bitlathe_{name}-{project['version']}.dist-info").mkdir(parents=True)
+        (info / "METADATA").write_text(f"Name: {project['name']}\nVersion: {project['version']}\n")
+        (info / "entry_points.txt").write_text(f"[{group}]\n{name} = {target}\n")
+    return [str(path) for path in (site, *(folder / "src" for folder in folders))]
 
 
 def forget():

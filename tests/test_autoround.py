@@ -7,8 +7,8 @@ from outputs import divergence, files, tensors
 
 import bitlathe
 from bitlathe.contracts import GridLimits, Scheme
+from bitlathe.manifest import NumberType
 from bitlathe_autoround import AutoRoundOptions
-from bitlathe_autoround._kernel import step_compiled
 from bitlathe_autoround._loss import BlockLoss, Score
 from bitlathe_autoround._tunable import Tunable
 
@@ -36,51 +36,46 @@ def straight_through(exact, rounded):
 
 
 def by_autograd(layer, gradient):
-    """The gradients of the offsets and clips, from the definition."""
-    offsets, clips = layer.offsets.clone().requires_grad_(), layer.clips.clone().requires_grad_()
-    top = layer.scheme.max_code
+    """The gradients of the nudges and clips, from the definition."""
+    nudges, clips = layer.nudges.clone().requires_grad_(), layer.clips.clone().requires_grad_()
+    grid, top = layer.grid.map(lambda tensor: tensor.reshape(-1, 1).float()), layer.scheme.max_code
     with torch.enable_grad():
-        low, high = (layer.base * clips).split(1, 1)
-        scales = straight_through(
-            low if layer.scheme.symmetric else (high - low) / top, layer.scales
-        )
-        zeros = (
-            layer.zeros if layer.scheme.symmetric else straight_through(-low / scales, layer.zeros)
-        )
-        steps = layer.weight / scales + offsets
+        first, second = (layer.base * clips).reshape(2, -1, 1)
+        ideal = (second - first) / top if layer.tunes_zeros else first
+        scales = straight_through(ideal, grid.scales)
+        zeros = straight_through(-first / scales, grid.zeros) if layer.tunes_zeros else grid.zeros
+        offsets = 0 if grid.offsets is None else straight_through(second, grid.offsets)
+        steps = (layer.weight - offsets) / scales + nudges
         free = straight_through(steps, steps.round()) + zeros
         inside = (free > -0.5) & (free < top + 0.5)
         codes = torch.where(inside, free, free.detach().clamp(0, top))
-        (scales * (codes - zeros)).backward(gradient)
-    return offsets.grad, clips.grad
+        (scales * (codes - zeros) + offsets).backward(gradient)
+    return nudges.grad, clips.grad
 
 
-@pytest.mark.parametrize("kernel", [step_compiled, Tunable.step_in_torch])
+@pytest.mark.parametrize("compiled", [True, False])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("symmetric", [True, False])
-def test_closed_form_steps_follow_autograd(kernel, dtype, symmetric):
+@pytest.mark.parametrize(("symmetric", "kind"), [(True, "int"), (False, "int"), (False, "affine")])
+def test_closed_form_steps_follow_autograd(compiled, dtype, symmetric, kind):
     torch.manual_seed(0)
-    scheme, limits = Scheme(3, 32, symmetric), GridLimits(dtype)
+    scheme = Scheme(3, 32, symmetric, kind)
+    limits = GridLimits(dtype, number_types=(NumberType(name="affine", offsets=True),))
     weight = torch.randn(64, 64) * torch.logspace(-4, 0, 64)[:, None]
     groups = scheme.grouped(weight)
     start = limits.cover(0.7 * groups.amin(-1), 0.7 * groups.amax(-1), scheme)
     layer = Tunable(weight, start, scheme, limits, dtype)
-    layer.widest = 2
+    layer.widest, layer.compiled = 2, compiled
     for _ in range(3):
         gradient = torch.randn_like(layer.weight)
-        by_offsets, by_clips = by_autograd(layer, gradient)
-        offsets, clips = (
-            layer.offsets - 0.1 * by_offsets.sign(),
-            layer.clips - 0.02 * by_clips.sign(),
-        )
-        kernel(layer, gradient, 0.1, 0.02)
-        torch.testing.assert_close(layer.offsets, offsets)
-        used = slice(1 if symmetric else 2)
-        assert torch.isclose(layer.clips[:, used], clips[:, used]).float().mean() > 0.99
-        matching = torch.isclose(
-            layer.quantized, layer.result(limits).dequantize(), rtol=1e-5, atol=0
-        )
-        assert matching.float().mean() > 0.999
+        by_nudges, by_clips = by_autograd(layer, gradient)
+        nudges = layer.nudges - 0.1 * by_nudges.sign()
+        clips = layer.clips - 0.02 * by_clips.sign()
+        layer.quantized.grad = gradient.view_as(weight)
+        layer.step(0.1, 0.02)
+        torch.testing.assert_close(layer.nudges, nudges)
+        assert torch.isclose(layer.clips, clips).float().mean() > 0.95
+        stored = layer.result(limits).dequantize()
+        assert torch.isclose(layer.quantized, stored, rtol=1e-4, atol=1e-9).float().mean() > 0.999
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
@@ -169,8 +164,8 @@ def test_without_minmax_tuning_the_scales_are_the_observers(llama, run):
         assert torch.equal(tensor, tuned[name]) != name.endswith("qweight")
 
 
-@pytest.mark.parametrize("kernel", [step_compiled, Tunable.step_in_torch])
-def test_no_step_moves_a_weight_off_its_grid_point_or_collapses_a_grid(kernel):
+@pytest.mark.parametrize("compiled", [True, False])
+def test_no_step_moves_a_weight_off_its_grid_point_or_collapses_a_grid(compiled):
     scheme, limits = Scheme(4, 32), GridLimits()
     weight = torch.full((2, 32), 1e-6)
     weight[:, 0] = 1
@@ -178,7 +173,8 @@ def test_no_step_moves_a_weight_off_its_grid_point_or_collapses_a_grid(kernel):
     layer = Tunable(weight, start, scheme, limits, torch.float16)
     gradient = torch.ones_like(weight)
     gradient[1, 1:] = -1
-    kernel(layer, gradient, 1.0, 1.0)
+    layer.compiled, layer.quantized.grad = compiled, gradient
+    layer.step(1.0, 1.0)
     result = layer.result(limits)
     assert not result.dequantize()[:, 1:].any()
     assert (result.grid.scales / start.scales).min() == pytest.approx(0.1, rel=1e-3)

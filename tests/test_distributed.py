@@ -25,6 +25,8 @@ OPTIONS = {
     "autoround": {"algo": "autoround", "iters": 20, "amp": False},
     "budget": {"algo": "gptq", "target_bits": 4.5},
     "stranger": {"algo": "keeps_best"},
+    "steps": {"algo": "gptq", "steps": ["balance", "retune:rounds=1"]},
+    "shared scales": {"algo": "gptq", "format": "everything", "number_type": "nvfp4"},
 }
 FAMILIES = ["llama", "qwen3_moe"]
 # It knows nothing of processes, and its control flow depends on the loss.
@@ -85,7 +87,7 @@ def common(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def shared_runs(saved, common, tmp_path_factory):
+def shared_runs(saved, common, outside_path, tmp_path_factory):
     """Starting processes takes longer than these runs, so one launch does them all."""
     folder = tmp_path_factory.mktemp("distributed")
     (info := folder / "keeps_best-1.dist-info").mkdir()
@@ -99,7 +101,7 @@ def shared_runs(saved, common, tmp_path_factory):
         for family in FAMILIES
         for name, options in OPTIONS.items()
     ]
-    done = torchrun(WORKER, json.dumps(jobs), path=folder)
+    done = torchrun(WORKER, json.dumps(jobs), path=os.pathsep.join([str(folder), *outside_path]))
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("Wrote and verified") == len(jobs)
     return folder
@@ -107,6 +109,7 @@ def shared_runs(saved, common, tmp_path_factory):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.usefixtures("outsiders")
 def test_quality_matches_one_process(name, family, shared_runs, saved, common, run, monkeypatch):
     monkeypatch.syspath_prepend(shared_runs)
     alone, output = run(saved(family), **common, **OPTIONS[name]), shared_runs / family / name
@@ -115,6 +118,9 @@ def test_quality_matches_one_process(name, family, shared_runs, saved, common, r
     assert shared == pytest.approx(divergence(alone), rel=0.3 if name == "budget" else 0.1)
     counts = json.loads((output / "bitlathe.json").read_text())["report"]["tokens_per_expert"]
     assert sum(counts.values()) == sum(alone.tokens_per_expert.values())
+    if name == "shared scales":
+        key = "model.layers.0.self_attn.k_proj.outer_scales"
+        assert tensors(output)[key].equal(tensors(alone.output)[key])
     if name in ("gptq", "lathe", "stranger"):
         # Only the order of the sums differs, so the first layers' codes hardly can.
         key = "model.layers.0.self_attn.o_proj.qweight"

@@ -10,8 +10,8 @@ import torch
 from outputs import divergence, files
 
 from bitlathe._engine import runner, stream
-from bitlathe_autoround import _tunable
-from bitlathe_gptq import _solve, _sweep
+from bitlathe_autoround import _kernel
+from bitlathe_gptq import _compiled, _kernels, _solve, _sweep
 from bitlathe_mse import _observer
 
 needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton runs on Linux")
@@ -20,15 +20,17 @@ CPU = torch.device("cpu")
 
 
 def assert_same_as_compiled(kernel):
-    outcomes = []
-    for sweep_run in (kernel, _sweep.sweep_compiled):
-        problem, values, shares = _sweep.random_problem(CPU)
-        sweep_run(problem, values[:, 16:].contiguous(), shares[:, :8, :8].contiguous(), 16)
-        first = values[:, :13].contiguous()
-        sweep_run(problem, first, shares[:, :13, :13].contiguous(), 0)
-        outcomes.append((problem.codes, problem.errors, first))
-    assert outcomes[0][0].unique().numel() == 16
-    torch.testing.assert_close(*outcomes)
+    for with_table, levels in ((False, 16), (True, 13)):
+        outcomes = []
+        for sweep_run in (kernel, _compiled.sweep_compiled):
+            problem, values, shares = _kernels.random_problem(CPU, with_table)
+            problem.codes.zero_()
+            sweep_run(problem, values[:, 16:].contiguous(), shares[:, :8, :8].contiguous(), 16)
+            first = values[:, :13].contiguous()
+            sweep_run(problem, first, shares[:, :13, :13].contiguous(), 0)
+            outcomes.append((problem.codes, problem.errors))
+        assert outcomes[0][0].unique().numel() == levels
+        torch.testing.assert_close(*outcomes)
 
 
 def test_the_torch_sweep_equals_the_compiled_one():
@@ -40,7 +42,8 @@ def test_the_triton_sweep_equals_the_compiled_one_in_the_interpreter():
     # Triton reads the switch as kernels are defined, so this needs a new process.
     script = (
         "import test_gpu as t; from bitlathe_gptq._triton import sweep_in_triton as kernel;"
-        "t.assert_same_as_compiled(kernel); assert t._sweep.checked_triton_kernel(t.CPU) is kernel"
+        "t.assert_same_as_compiled(kernel);"
+        "assert t._kernels.checked_triton_kernel(t.CPU) is kernel"
     )
     env = {**os.environ, "TRITON_INTERPRET": "1"}
     subprocess.run(
@@ -49,14 +52,15 @@ def test_the_triton_sweep_equals_the_compiled_one_in_the_interpreter():
 
 
 @needs_triton
-def test_the_triton_sweep_compiles_for_sm_90(tmp_path, monkeypatch):
+@pytest.mark.parametrize("halvings", [0, 4])
+def test_the_triton_sweep_compiles_for_sm_90(halvings, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     import triton
     from triton.backends.compiler import GPUTarget
 
     from bitlathe_gptq._triton import column_loop
 
-    constants = {"RUN": 128, "PADDED": 128, "TILE": 32}
+    constants = {"RUN": 128, "PADDED": 128, "TILE": 32, "HALVINGS": halvings}
     signature = dict.fromkeys(column_loop.arg_names, "*fp32")
     signature |= {"codes": "*u8", "groups": "*i64", "max_code": "fp32"}
     signature |= dict.fromkeys(("start", "rows", "columns", "group_count"), "i32")
@@ -73,7 +77,7 @@ def test_a_wrong_triton_kernel_is_replaced_with_a_warning(monkeypatch):
 
     monkeypatch.setattr("bitlathe_gptq._triton.sweep_in_triton", wrong)
     with pytest.warns(RuntimeWarning, match="differ from torch's"):
-        assert _sweep.checked_triton_kernel.__wrapped__(CPU) is _sweep.sweep_in_torch
+        assert _kernels.checked_triton_kernel.__wrapped__(CPU) is _sweep.sweep_in_torch
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
@@ -84,16 +88,17 @@ def test_the_gpus_code_path_on_a_cpu(family, saved, run, monkeypatch):
     with monkeypatch.context() as patch:
         for module in (runner, stream):
             patch.setattr(module, "precision", lambda *_: torch.autocast("cpu", torch.bfloat16))
-        patch.setattr(_solve, "choose_kernel", lambda block: _sweep.sweep_in_torch)
+        patch.setattr(_solve, "choose_kernel", lambda device: _sweep.sweep_in_torch)
         patch.setattr(_observer, "search_compiled", _observer.search_in_torch)
-        patch.setattr(_tunable, "step_compiled", _tunable.Tunable.step_in_torch)
+        patch.setattr(_kernel, "descend_compiled", _kernel.descend_in_torch)
+        patch.setattr(_kernel, "quantize_compiled", _kernel.quantize_in_torch)
         result = run(saved(family), **options)
     assert divergence(result) == pytest.approx(expected, rel=0.25)
 
 
 @needs_cuda
 def test_triton_passes_its_own_check_on_cuda():
-    assert _sweep.checked_triton_kernel(torch.device("cuda")) is not _sweep.sweep_in_torch
+    assert _kernels.checked_triton_kernel(torch.device("cuda")) is not _sweep.sweep_in_torch
 
 
 @needs_cuda

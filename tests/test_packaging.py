@@ -122,26 +122,15 @@ def test_the_smallest_install(llama, tmp_path):
 
 
 def test_generated_plugins_and_the_examples(saved, tmp_path):
-    environment, kinds = (
-        Environment(tmp_path / "env"),
-        ["algorithm", "observer", "packer", "adapter"],
-    )
+    environment = Environment(tmp_path / "env")
+    kinds = ["algorithm", "observer", "packer", "adapter", "step"]
     environment.install(ROOT)
     for kind in kinds:
-        assert (
-            environment.bitlathe("plugins", "new", kind, f"my-{kind}", "-o", kind).returncode == 0
-        )
-    assert (
-        "not empty" in environment.bitlathe("plugins", "new", "packer", "b", "-o", "packer").stderr
-    )
-    environment.install(
-        *(f"./{kind}" for kind in kinds), ROOT / "examples/descent", ROOT / "examples/tiled"
-    )
-    for name in ("descent", "tiled"):
-        generated = (environment.folder / "packer/tests/test_conformance.py").read_text()
-        own = generated.replace('"my-packer", "packer"', repr(name))
-        (environment.folder / f"test_{name}.py").write_text(own)
-    targets = [*kinds, "test_descent.py", "test_tiled.py"]
+        assert not environment.bitlathe("plugins", "new", kind, f"my-{kind}", "-o", kind).returncode
+    again = environment.bitlathe("plugins", "new", "packer", "b", "-o", "packer")
+    assert "not empty" in again.stderr
+    environment.install(*(f"./{kind}" for kind in kinds), *EXAMPLES)
+    assert "BROKEN" not in environment.bitlathe("plugins").stdout
     tests = [
         environment.python,
         "-m",
@@ -149,16 +138,14 @@ def test_generated_plugins_and_the_examples(saved, tmp_path):
         "-rp",
         "--rootdir=.",
         "--import-mode=importlib",
-        *targets,
+        *kinds,
     ]
     done = subprocess.run(tests, cwd=environment.folder, capture_output=True, text=True)
     assert not done.returncode and "skipped" not in done.stdout, done.stdout
-    for target in targets:
-        assert f"PASSED {target}" in done.stdout
+    assert all(f"PASSED {kind}" in done.stdout for kind in kinds)
 
     odd = saved(intermediate_size=8192 + 64, head_dim=24)
-    done = environment.bitlathe(
-        "plan", odd, "--format", "tiled", "--algo", "descent", "--passes", "1"
-    )
+    flags = ["--format", "tiled", "--algo", "descent", "--passes", "1"]
+    done = environment.bitlathe("plan", odd, *flags)
     assert "multiples of 16 x 64" in done.stdout and "has over 8192 inputs" in done.stdout
     assert done.returncode == 1

@@ -258,3 +258,23 @@ def zero_out(output, name):
         first, last = spans.get(name, (-size, 0))
         file.seek(8 + size + first)
         file.write(bytes(last - first))
+
+
+def test_a_child_that_is_forked_after_a_run_can_run_too(llama, tmp_path):
+    script = """
+import multiprocessing, sys, torch, bitlathe
+options = dict(algo="autoround", warm_start=True, iters=2, nsamples=2, seqlen=128, quiet=True)
+def run(name):
+    torch.ones(1 << 20).cumsum(0).exp()  # which starts OpenMP's threads
+    bitlathe.quantize(sys.argv[1], f"{sys.argv[2]}/{name}", report_samples=0, **options)
+run("parent")
+child = multiprocessing.get_context("fork").Process(target=run, args=["child"])
+child.start()
+child.join()
+sys.exit(child.exitcode)
+"""
+    env = os.environ | {"OMP_NUM_THREADS": "2", "NUMBA_NUM_THREADS": "2"}
+    subprocess.run(
+        [sys.executable, "-c", script, llama, tmp_path], env=env, check=True, timeout=300
+    )
+    assert bitlathe.verify(tmp_path / "child").problems == []

@@ -4,7 +4,7 @@ An implementation may leave out arguments that it does not need, and must give t
 """
 
 # mypy: disable-error-code="empty-body"
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,8 @@ from bitlathe.contracts import (
     GridLimits,
     LayerSpec,
     Layout,
+    Link,
+    Network,
     Plan,
     Quality,
     QuantizedWeight,
@@ -92,6 +94,32 @@ def bitlathe_estimate_memory(layers: list[LayerSpec], batch_tokens: int) -> int 
     """Optional. The bytes that quantizing these layers takes, beyond their weights and results."""
 
 
+# Steps
+
+
+@_hookspec(firstresult=True)
+def bitlathe_rewrite_parameter(
+    name: str, read: Callable[[str], Tensor], layout: Layout
+) -> Tensor | None:
+    """A parameter's new value, or None to keep it. It is asked whenever one is read, so be pure.
+
+    `read(name)` gives any parameter in float32, as the steps before this one leave it.
+    """
+
+
+@_hookspec(firstresult=True)
+def bitlathe_rescale_block(block: Block) -> Mapping[Link, Tensor] | None:
+    """Positive scales [in] for any of `block.links()`, before the block is quantized.
+
+    The core multiplies the consumers' columns by them, and divides the producer's channels.
+    """
+
+
+@_hookspec(firstresult=True)
+def bitlathe_tune_model(network: Network, grids: Mapping[str, Grid]) -> Mapping[str, Grid] | None:
+    """After the last block: new grids for any of the layers, by name. The codes stay."""
+
+
 # Allocators
 
 
@@ -159,6 +187,17 @@ def bitlathe_unpack(
     tensors: Mapping[str, Tensor], shape: tuple[int, int], scheme: Scheme, config: Mapping[str, Any]
 ) -> QuantizedWeight:
     """The exact inverse of packing. The core checks that on every layer of every run."""
+
+
+@_hookspec(firstresult=True)
+def bitlathe_find_packed(
+    specs: Mapping[str, TensorSpec], config: Mapping[str, Any]
+) -> Collection[str] | None:
+    """Optional. The stored names of the layers that a checkpoint with these tensors holds packed.
+
+    By default they are those with the first of the described tensors. A format that calls its
+    codes `weight` must say.
+    """
 
 
 @_hookspec(firstresult=True)

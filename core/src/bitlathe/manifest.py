@@ -1,7 +1,7 @@
 """What a plugin's entry point refers to. Nothing here imports torch, and a manifest must not."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -9,6 +9,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from bitlathe.errors import RecipeError
 
 __all__ = [
+    "ALL_ROWS",
+    "GRID_FEATURES",
+    "INTEGERS",
     "WHOLE_ROW",
     "AdapterManifest",
     "AlgorithmManifest",
@@ -16,13 +19,19 @@ __all__ = [
     "Capabilities",
     "ListenerManifest",
     "Manifest",
+    "NumberType",
     "ObserverManifest",
     "Options",
     "PackerManifest",
+    "StepManifest",
 ]
 
 WHOLE_ROW = -1
 """As a group size: one group for each output channel."""
+ALL_ROWS = -1
+"""As a number of rows that share a scale: the whole layer."""
+GRID_FEATURES = frozenset({"levels", "offsets", "scale_levels", "outer_scales", "shared_rows"})
+"""All that a `NumberType` can ask of a plugin beyond plain integers, as `Manifest.features`."""
 
 
 class Options(BaseModel):
@@ -81,6 +90,60 @@ def _alternatives(annotation: Any) -> list[Any]:
 
 
 @dataclass(frozen=True, kw_only=True)
+class NumberType:
+    """How a format turns codes into weights: w = scale * (level[code] - zero) + offset.
+
+    Only plain integers have zero points. Floats have the format's `scale_dtype`.
+    """
+
+    name: str
+    """What `--number-type` and `Scheme.number_type` call it."""
+    levels: tuple[float, ...] | None = None
+    """Ascending. None stands for the integers from 0."""
+    offsets: bool = False
+    """Whether each group has a float offset. Its schemes are then asymmetric."""
+    scale_levels: tuple[float, ...] | None = None
+    """The values that a stored scale can have, ascending, if it is no ordinary float."""
+    offset_levels: tuple[float, ...] | None = None
+    outer_block: tuple[int, int] | None = None
+    """The (rows, columns) that share a second-level scale, which multiplies those levels."""
+    rows_per_scale: int = 1
+    shared_by_fused: bool = False
+    """Whether a scale over `ALL_ROWS` also spans the layers that servers fuse with this one."""
+    bits: tuple[int, ...] | None = None
+    """The format's widths that it comes in. By default all, or for a table just enough."""
+    group_sizes: tuple[int, ...] | None = None
+
+    def __post_init__(self) -> None:
+        for table in filter(None, (self.levels, self.scale_levels, self.offset_levels)):
+            if list(table) != sorted(set(table)):
+                raise ValueError(f"the levels of {self.name} must ascend")
+        if self.levels and not (len(self.levels) <= 256 and self.levels[0] < 0 < self.levels[-1]):
+            raise ValueError(f"{self.name} needs at most 256 levels, on both sides of zero")
+        if self.outer_block and not self.scale_levels:
+            raise ValueError(f"the second-level scale of {self.name} needs scale_levels")
+
+    @property
+    def features(self) -> frozenset[str]:
+        """What a plugin must understand to serve it."""
+        has = {
+            "levels": self.levels,
+            "offsets": self.offsets,
+            "scale_levels": self.scale_levels or self.offset_levels,
+            "outer_scales": self.outer_block,
+            "shared_rows": self.spans_rows,
+        }
+        return frozenset(name for name, value in has.items() if value)
+
+    @property
+    def spans_rows(self) -> bool:
+        return self.rows_per_scale != 1 or (self.outer_block or (1, 1))[0] != 1
+
+
+INTEGERS = NumberType(name="int")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Capabilities:
     """What a format can hold."""
 
@@ -88,6 +151,7 @@ class Capabilities:
     group_sizes: tuple[int, ...] | None = None
     """None admits any size that divides the layer's input width, and -1."""
     asymmetric: bool = True
+    symmetric: bool = True
     mixed_schemes: bool = True
     """Whether layers may differ in scheme. Any format must let a layer stay in float."""
     group_index: bool = False
@@ -97,6 +161,23 @@ class Capabilities:
     lowest_zero: int = 0
     shape_multiples: tuple[int, int] = (1, 1)
     """A layer's (output, input) widths must be multiples of these, or it stays in float."""
+    number_types: tuple[NumberType, ...] = (INTEGERS,)
+    """The first is the default."""
+
+    def narrowed_to(self, number_type: str) -> "Capabilities | None":
+        """What the format can hold in one number type, if it has that."""
+        kind = next((kind for kind in self.number_types if kind.name == number_type), None)
+        if kind is None:
+            return None
+        enough = ((len(kind.levels) - 1).bit_length(),) if kind.levels else self.bits
+        return replace(
+            self,
+            bits=kind.bits or enough,
+            group_sizes=kind.group_sizes or self.group_sizes,
+            asymmetric=kind.offsets or (self.asymmetric and not kind.levels),
+            symmetric=not kind.offsets,
+            number_types=(kind,),
+        )
 
     def fits(self, shape: tuple[int, int]) -> bool:
         rows, columns = self.shape_multiples
@@ -111,6 +192,9 @@ class Manifest:
     implementation: str
     """`module:Class`. It is imported only when selected, and called with the options."""
     options: type[Options] = Options
+    features: frozenset[str] = frozenset()
+    """What it understands beyond release 0.1.0: any of `GRID_FEATURES`, and `start` for an
+    algorithm that refines `Block.start`. The plan refuses a run that needs more."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,6 +207,16 @@ class AlgorithmManifest(Manifest):
     """Whether, with these options, the results carry a group index."""
     efforts: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """Option presets for `--effort quick`, `standard` and `best`."""
+    starts_from: Callable[[Any], str | None] = lambda options: None
+    """The algorithm that gives it `Block.start`, with these options and no `--start`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepManifest(Manifest):
+    """Changes the model before or after its layers are quantized. Its hooks decide when."""
+
+    calibration: Literal["none", "inputs", "reference"]
+    """As for an algorithm. All but `rewrite_parameter` need data."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +31,17 @@ def require_disk_space(folder: Path, needed: int) -> None:
         )
 
 
-def write_json(path: Path, document: Any) -> None:
+def write_whole(path: Path, write: Callable[[Path], object]) -> None:
     """Readers see the old file or the new one, never a part."""
     temporary = path.with_name(f".{path.name}.partial")
-    temporary.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+    write(temporary)
     sync(temporary)
     temporary.replace(path)
+
+
+def write_json(path: Path, document: Any) -> None:
+    text = json.dumps(document, indent=2) + "\n"
+    write_whole(path, lambda temporary: temporary.write_text(text, encoding="utf-8"))
 
 
 def sync(path: Path) -> None:

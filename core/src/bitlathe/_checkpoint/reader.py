@@ -26,6 +26,7 @@ from bitlathe.contracts import (
     Scheme,
     TensorSpec,
 )
+from bitlathe.contracts._recipe import scheme_fields
 from bitlathe.errors import ModelError, RecipeError
 from bitlathe.manifest import WHOLE_ROW
 
@@ -119,9 +120,13 @@ class Checkpoint:
             )
         specs = self.files.specs()
         self.files.download(weights=True)
-        probe = Scheme(reading.recipe.bits, reading.recipe.group_size or WHOLE_ROW)
+        found = self.plugins.call(hooks.bitlathe_find_packed, specs=specs, config=self.config)
+        if found is not None:
+            return set(found)
+        probe = Scheme(**{"group_size": WHOLE_ROW, **scheme_fields(reading.recipe)})
+        limits = GridLimits(number_types=self.packer.capabilities({}).number_types)
         width = 1024 * max(probe.group_size, 1)
-        ending = "." + next(iter(self._describe((1024, width), probe, GridLimits())))
+        ending = "." + next(iter(self._describe((1024, width), probe, limits)))
         return {key.removesuffix(ending) for key in specs if key.endswith(ending)}
 
     def _describe(

@@ -69,7 +69,9 @@ class Shards:
         file_name, offset = self._places[name]
         with (self.folder / file_name).open("rb+") as file:
             file.seek(offset + start * tensor.dtype.itemsize)
-            file.write(tensor.contiguous().reshape(-1).view(torch.uint8).numpy().data)
+            # A single element counts as contiguous whatever its stride.
+            flat = tensor.contiguous().as_strided([tensor.numel()], [1])
+            file.write(flat.view(torch.uint8).numpy().data)
         self._touched.add(file_name)
 
     def write_all(self, tensors: Mapping[str, Tensor]) -> None:

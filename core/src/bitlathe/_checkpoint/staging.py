@@ -1,6 +1,7 @@
 """One format's checkpoint, while it is in the working folder."""
 
 import shutil
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,16 +16,23 @@ from bitlathe._model.model import Model
 from bitlathe._plan.target import Target
 from bitlathe._recipe.record import RECORD_FILE, Record
 from bitlathe._support.tensors import in_pieces, require_finite
-from bitlathe.contracts import QuantizedWeight
+from bitlathe.contracts import QuantizedWeight, Slot
+from bitlathe.errors import RecipeError
 
 
 class Staging:
     def __init__(self, target: Target, model: Model, staged: Path, scratch: Path) -> None:
         self.target, self.folder, self._model = target, staged / target.subfolder, model
         self._unused = set(model.conversion.unused)
+        self._parameters = defaultdict(list)
+        """For each stored tensor, the parameters that are made from it."""
+        for name, keys in model.layout.sources.items():
+            for key in keys:
+                self._parameters[key].append(name)
+        self._specs = target.tensors
         # A container is written at the end, from safetensors files that are then dropped.
         parent = scratch if target.packer.manifest.container else staged
-        self.shards = Shards(parent / target.subfolder, target.tensors)
+        self.shards = Shards(parent / target.subfolder, self._specs)
 
     def write_weights(self, unit: str, weights: Mapping[str, QuantizedWeight]) -> None:
         for layer in self.target.units[unit].packed:
@@ -33,16 +41,20 @@ class Staging:
     def write_floats(self, unit: str | None, changed: Mapping[str, Tensor]) -> None:
         """Write what is not packed: the `changed` parameters, and the rest from the source."""
         contents, model = self.target.units[unit], self._model
-        replaced = {model.layout.sources[name][0]: tensor for name, tensor in changed.items()}
-        for key in contents.copied:
-            if key in replaced:
-                self.shards.write(key, replaced[key].to("cpu", contents.tensors[key].dtype))
-            else:
-                self._copy(key)
-        wholes = model.read({slot.parameter for slot in contents.extracted.values()})
+        copied = dict.fromkeys(contents.copied)
+        for name in dict.fromkeys(
+            p for key in contents.copied for p in self._parameters.get(key, ())
+        ):
+            tensor = changed[name] if name in changed else model.rewritten(name)
+            if tensor is not None:
+                for key, slot in self._stored_parts(name).items():
+                    self._write_part(key, slot.view(tensor))
+                    del copied[key]
+        for key in copied:
+            self._copy(key)
+        wholes = model.read({s.parameter for s in contents.extracted.values()} - changed.keys())
         for key, slot in contents.extracted.items():
-            part = slot.view(wholes[slot.parameter])
-            self.shards.write(key, part.to(contents.tensors[key].dtype))
+            self._write_part(key, slot.view({**wholes, **changed}[slot.parameter]))
 
     def read_weights(self, unit: str) -> dict[str, QuantizedWeight]:
         weights = {}
@@ -77,6 +89,23 @@ class Staging:
 
     def write_record(self, record: Record) -> None:
         write_json(self.folder / RECORD_FILE, record.model_dump(mode="json"))
+
+    def _stored_parts(self, parameter: str) -> dict[str, Slot]:
+        layout = self._model.layout
+        keys = layout.sources[parameter]
+        if self._model.conversion.is_direct(parameter):
+            return {keys[0]: Slot(parameter)}
+        layers = (spec for spec in layout.layers.values() if spec.weight.parameter == parameter)
+        parts = {f"{spec.source_name}.weight": spec.weight for spec in layers}
+        if parts.keys() != set(keys):
+            raise RecipeError(
+                f"A step changes {parameter}, which stays in float and is stored in a form that "
+                "cannot be written back: quantize it, or leave the step out."
+            )
+        return parts
+
+    def _write_part(self, key: str, tensor: Tensor) -> None:
+        self.shards.write(key, tensor.detach().to("cpu", self._specs[key].dtype))
 
     def _copy(self, key: str) -> None:
         """Copy byte for byte, a piece at a time."""

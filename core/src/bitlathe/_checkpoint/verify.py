@@ -64,7 +64,7 @@ def structural_problems(checkpoint: Checkpoint) -> list[str]:
 
 def _orphans(checkpoint: Checkpoint) -> list[str]:
     """Such as the activation scales that AWQ's search leaves in some families."""
-    suffixes = {suffix for layer in checkpoint.packed for suffix in layer.tensors}
+    suffixes = {suffix for layer in checkpoint.packed for suffix in layer.tensors} - {"weight"}
     return [key for key in checkpoint.model.conversion.unused if key.rpartition(".")[2] in suffixes]
 
 
@@ -98,7 +98,7 @@ def _value_faults(checkpoint: Checkpoint, layer: PackedLayer) -> Iterator[str]:
         yield "Scales are NaN or infinite"
     elif not scales.any():
         yield "All scales are zero"
-    if scheme.symmetric and bool((zeros != scheme.midpoint).any()):
+    if scheme.symmetric and bool((zeros != checkpoint.plan.limits.zero_range(scheme)[0]).any()):
         yield "Symmetric zero points are off the midpoint, so the config names the wrong convention"
     groups = weight.column_groups()
     if int(groups.min()) < 0 or int(groups.max()) >= scales.shape[1]:

@@ -54,6 +54,7 @@ class Workspace:
         self.staged = self.folder / "checkpoint"
         self.finished: dict[str, BlockRecord] = {}
         self._blocks, self._state_file = self.folder / "blocks", self.folder / "state.json"
+        self.tuned_grids = self._blocks / "tuned-grids.pt"
         self._state: _State | None = None
 
     def __enter__(self) -> Self:
@@ -154,6 +155,13 @@ class Workspace:
         path = self._blocks / f"{number:05}.json"
         write_json(path, {"name": name, "record": record.model_dump()})
         self.finished[name] = record
+
+    def forget_block(self, number: int, name: str) -> None:
+        (self._blocks / f"{number:05}.json").unlink(missing_ok=True)
+        self.finished.pop(name, None)
+
+    def rescalings(self, number: int) -> Path:
+        return self._blocks / f"{number:05}-rescalings.pt"
 
     def publish(self, subfolders: list[str]) -> list[str]:
         """Move the checkpoints into the output, and return notices. Safe to repeat."""

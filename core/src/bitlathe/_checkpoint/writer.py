@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from bitlathe import hooks
+from bitlathe._checkpoint import journal
+from bitlathe._checkpoint.blocks import StoredBlocks
 from bitlathe._checkpoint.folder import check_destination, require_disk_space
 from bitlathe._checkpoint.replacing import with_digests
-from bitlathe._checkpoint.staging import Staging
 from bitlathe._checkpoint.summary import Summary
 from bitlathe._checkpoint.verify import verify_checkpoint
 from bitlathe._checkpoint.workspace import Workspace
@@ -23,7 +24,7 @@ from bitlathe._recipe.places import remember
 from bitlathe._recipe.record import RECORD_FILE, Provenance
 from bitlathe._support.clock import Clock
 from bitlathe._support.text import some
-from bitlathe.contracts import Quality, Result, Rule
+from bitlathe.contracts import Grid, Quality, Result, Rule
 from bitlathe.errors import OutputError, PluginError
 
 OnLeader = Callable[[Callable[[], Any]], Any]
@@ -61,7 +62,6 @@ class Writer:
         self._added = [name for listener in listeners for name in listener.files]
         self._timed = [name for listener in listeners for name in listener.timed_files]
         self._superseded = {*superseded_files(model.files, catalog), *self._added}
-        self._stagings: list[Staging] = []
         self._unannounced: list[str] = []
         self._exits = ExitStack()
 
@@ -100,17 +100,29 @@ class Writer:
     ) -> Mapping[str, BlockResult]:
         """Create the files for the final schemes. Returns the finished blocks, read on demand."""
         self._targets = targets
+        self._blocks = StoredBlocks(self._workspace, self._model, targets)
         finished = self._on_leader(partial(self._lay_out, allocation))
         if finished:
             self._plugins.notice(f"Resuming after {len(finished)} finished blocks.")
         self._unannounced = list(self._units)
         self._announce_resumed(before=next((u for u in self._units if u not in finished), None))
-        return _Finished(finished, lambda name: self._on_leader(partial(self._read, name)))
+        return self._stored(finished)
 
     def add(self, result: BlockResult) -> None:
         self._announce_resumed(before=result.name)
-        self._on_leader(partial(self._write, result))
+        self._on_leader(partial(self._blocks.write, result))
         self._announce_block(resumed=False)
+
+    def regrid(self, tune: Callable[[Mapping[str, BlockResult]], Mapping[str, Grid]]) -> None:
+        """Store the grids that `tune` finds for the finished blocks, unless that has been done."""
+        self._announce_resumed(before=None)
+        workspace, path = self._workspace, self._workspace.tuned_grids
+        if self._on_leader(lambda: workspace.is_whole):
+            return
+        # They are journaled first, since tuning cannot start again from half-changed blocks.
+        if not self._on_leader(path.exists):
+            self._on_leader(partial(journal.write_grids, path, tune(self._stored(self._units))))
+        self._on_leader(lambda: self._blocks.regrid(journal.read_grids(path)))
 
     def publish(self, seconds: Mapping[str, float]) -> Result:
         """Verify the checkpoints, and move them into place. `seconds` is the time before them."""
@@ -165,51 +177,20 @@ class Writer:
         )
 
     def _lay_out(self, allocation: list[Rule]) -> list[str]:
-        workspace = self._workspace
-        for target in self._targets:
-            self._stagings.append(Staging(target, self._model, workspace.staged, workspace.scratch))
-        workspace.prepare([staging.shards for staging in self._stagings], allocation)
+        workspace, stagings = self._workspace, self._blocks.stagings
+        workspace.prepare([staging.shards for staging in stagings], allocation)
         if workspace.is_whole:
             return self._units
-        # Release 0.1.0 recorded a conversion as one block, which is simply done again.
-        for name in workspace.finished.keys() - set(self._units):
-            del workspace.finished[name]
-        for name in self._damaged_blocks():
-            del workspace.finished[name]
-            self._plugins.notice(f"The working files of {name} are damaged, so it is done again.")
-        for staging in self._stagings:
+        if damaged := self._blocks.forget_damaged():
+            self._plugins.notice(
+                f"Done again, as their working files are damaged: {some(damaged)}."
+            )
+        for staging in stagings:
             staging.write_floats(None, {})
         return list(workspace.finished)
 
-    def _write(self, result: BlockResult) -> None:
-        clock = Clock()
-        for staging in self._stagings:
-            staging.write_weights(result.name, result.weights)
-            staging.write_floats(result.name, result.floats)
-            staging.shards.sync()
-        self._model.files.require_unchanged()
-        checksum = self._checksum(result.name)
-        clock.lap("pack and write")
-        seconds = result.record.seconds | clock.seconds
-        record = result.record.model_copy(update={"checksum": checksum, "seconds": seconds})
-        self._workspace.finish_block(self._units.index(result.name), result.name, record)
-
-    def _read(self, name: str) -> BlockResult:
-        staging = self._stagings[0]
-        return BlockResult(name, staging.read_weights(name), staging.read_vectors(name))
-
-    def _checksum(self, unit: str) -> int:
-        checksum = 0
-        for staging in self._stagings:
-            checksum = staging.shards.checksum(staging.target.units[unit].tensors, checksum)
-        return checksum
-
-    def _damaged_blocks(self) -> list[str]:
-        return [
-            name
-            for name, record in self._workspace.finished.items()
-            if record.checksum is not None and record.checksum != self._checksum(name)
-        ]
+    def _stored(self, names: Sequence[str]) -> Mapping[str, BlockResult]:
+        return _Finished(names, lambda name: self._on_leader(partial(self._blocks.read, name)))
 
     def _complete(self, seconds: Mapping[str, float]) -> Summary:
         finished = self._workspace.finished
@@ -223,13 +204,13 @@ class Writer:
 
     def _fill_and_verify(self, summary: Summary) -> Summary:
         clock = Clock()
-        if damaged := self._damaged_blocks():
+        if damaged := self._blocks.damaged():
             raise OutputError(
                 f"The working files of {some(damaged)} have changed on disk: run the same "
                 "command, which does them again."
             )
         self._remember_places()
-        for staging in self._stagings:
+        for staging in self._blocks.stagings:
             target = staging.target
             staging.fill(self._side_files(), summary.record(target, self._file_names(target)))
             if problems := verify_checkpoint(staging.folder, self._model.files.access).problems:
@@ -242,7 +223,7 @@ class Writer:
 
     def _let_listeners_add(self, summary: Summary) -> Summary:
         access, qualities = self._model.files.access, {}
-        for staging in self._stagings:
+        for staging in self._blocks.stagings:
             target = staging.target
             replies = self._plugins.collect(
                 hooks.bitlathe_checkpoint_staged,

@@ -24,17 +24,19 @@ def with_option_flags(
     """`command` with one flag per option in place of its `**options`. A flag not given is None."""
     signature = inspect.signature(command)
     parameters = {n: p for n, p in signature.parameters.items() if p.kind != p.VAR_KEYWORD}
-    for name, field in settings.items():
-        extra: Any = field.json_schema_extra
-        parameters |= _flags(name, field, field.description or "", extra["panel"], extra["metavar"])
-
     owners: dict[str, dict[str, FieldInfo]] = defaultdict(dict)
-    plugins = [plugin for kind in kinds for plugin in catalog.working(kind)]
+    plugins = [plugin for plugin in catalog.with_flags() if plugin.kind in kinds]
     # A flag takes the form that its first owner gives it.
-    plugins.sort(key=lambda plugin: not plugin.is_bundled)
-    for plugin in plugins:
+    for plugin in sorted(plugins, key=lambda plugin: not plugin.is_bundled):
         for name, field in plugin.manifest.options.model_fields.items():
             owners[name][plugin.name] = field
+
+    for name, field in settings.items():
+        # A plugin's switch keeps its form where the core has since taken its name for a value.
+        if not any(map(_is_switch, owners.get(name, {}).values())):
+            shown: Any = field.json_schema_extra
+            text = field.description or ""
+            parameters |= _flags(name, field, text, shown["panel"], shown["metavar"])
     for name, fields in owners.items():
         if name not in parameters:
             field, panel = next(iter(fields.values())), f"Options of {' and '.join(fields)}"
@@ -47,6 +49,9 @@ def with_option_flags(
                 if given[name]:
                     raise typer.BadParameter(f"{flag(name)} is both turned on and turned off")
                 given[name] = False
+        for name in owners.keys() & settings.keys():
+            if isinstance(given[name], list) and len(given[name]) == 1:
+                (given[name],) = given[name]  # as the plugin takes it, and the core too
         command(**given)
 
     flagged.__doc__ = command.__doc__
@@ -63,13 +68,17 @@ def _flags(
     choices = [str(c) for kind in kinds if get_origin(kind) is Literal for c in get_args(kind)]
     text = f"[{' | '.join(choices)}] {text}" if choices else text
     shown = {"help": escape(text), "rich_help_panel": panel, "show_default": False}
-    if bool in kinds:
+    if _is_switch(field):
         negated = _parameter(_NEGATED + name, bool, flag(f"no_{name}"), hidden=True)
         return {name: _parameter(name, bool, flag(name), **shown), negated.name: negated}
     # Values pass as strings: the options model alone decides what is valid.
-    kind = list[str] if get_origin(field.annotation) is list else str
+    kind = list[str] if list in map(get_origin, kinds) else str
     metavar = metavar or ("NAME" if choices else "N" if int in kinds else "X")
     return {name: _parameter(name, kind, flag(name), metavar=metavar, **shown)}
+
+
+def _is_switch(field: FieldInfo) -> bool:
+    return bool in (field.annotation, *get_args(field.annotation))
 
 
 def _parameter(name: str, kind: Any, spelling: str, **settings: Any) -> inspect.Parameter:

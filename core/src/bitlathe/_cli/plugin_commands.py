@@ -45,7 +45,7 @@ def show(context: typer.Context, as_json: AsJson = False) -> None:
 
 def new(
     kind: Annotated[
-        str, typer.Argument(metavar="KIND", help="algorithm, observer, packer or adapter.")
+        str, typer.Argument(metavar="KIND", help="algorithm, observer, packer, adapter or step.")
     ],
     name: Name,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="A new folder.")],

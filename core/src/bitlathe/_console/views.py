@@ -25,11 +25,14 @@ def console(stderr: bool = False) -> Console:
 
 def show_plan(plan: Plan, out: Console) -> None:
     recipe = plan.recipe
-    options = ", ".join(f"{k}={v}" for k, v in recipe.options.items() if v is not None)
     out.print(f"Model     {plan.model} ({len(plan.layout.blocks)} blocks) on {plan.device}")
     method = f"{recipe.algorithm}, {recipe.observer} observer, " if recipe.algorithm else ""
     out.print(f"Method    {method}format {recipe.format}")
-    if options:
+    if recipe.start:
+        out.print(f"Start     {recipe.start}")
+    for step in recipe.steps:
+        out.print(f"Step      {step.name} {_listed(step.options)}")
+    if options := _listed(recipe.options):
         out.print(f"Options   {options}")
     if recipe.nsamples and recipe.seqlen and recipe.batch_size:
         amount = f"{recipe.nsamples} x {recipe.seqlen} tokens"
@@ -165,6 +168,10 @@ def _show_runtimes(runtimes: list[Runtime], out: Console) -> None:
     for runtime in runtimes:
         if runtime.refusal:
             out.print(f"Not in    {runtime.name}: {runtime.refusal}", style="yellow")
+
+
+def _listed(options: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in options.items() if value is not None)
 
 
 def _sizes(plan: Plan) -> str:

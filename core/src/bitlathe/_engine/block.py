@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any, Self
 
 import torch
@@ -9,12 +10,13 @@ from torch import Tensor
 
 from bitlathe import hooks
 from bitlathe._engine.calibration import Calibration, Group
+from bitlathe._engine.links import find_links
 from bitlathe._engine.network import Visit
 from bitlathe._plan.blocks import BlockPlan
 from bitlathe._plugins.selection import Plugins
-from bitlathe._plugins.validation import grid_fault
-from bitlathe._support.tensors import is_finite, require_finite
-from bitlathe.contracts import Block, Grid, Layer, QuantizedWeight, Scheme, Stage, Statistics
+from bitlathe._plugins.validation import grid_fault, scale_sets
+from bitlathe._support.tensors import is_finite
+from bitlathe.contracts import Block, Grid, Layer, Link, QuantizedWeight, Scheme, Stage, Statistics
 from bitlathe.errors import PluginError
 
 
@@ -32,9 +34,11 @@ class LoadedBlock(Block):
         weights = {name: layer.weight for name, layer in self.layers.items()}
         self.calibration = Calibration(visit, weights)
         self.batch_count = self.calibration.batch_count
+        self.start = {}
         self.adjusted: dict[str, Tensor] = {}
         """The changed vectors, as they will be stored."""
         self._visit, self._plugins = visit, plugins
+        self._links: list[Link] | None = None
         self._used: dict[str, QuantizedWeight] = {}
         self._notes: dict[str, list[str]] = defaultdict(list)
 
@@ -62,6 +66,40 @@ class LoadedBlock(Block):
         (observer,) = self._plugins.of_kind("observer")
         raise PluginError(f"The {observer} failed: its result in {self.name} {fault}.")
 
+    def observe_layers(
+        self, weights: Mapping[str, Tensor], importance: Mapping[str, Tensor] | None = None
+    ) -> dict[str, Grid]:
+        specs = [self._visit.runner.layout.layers[name] for name in weights]
+        sets = scale_sets({spec: self.layers[spec.name].scheme for spec in specs}, self.limits)
+        tasks, counts = [], []
+        for members in sets:
+            first, scheme = members[0].name, self.layers[members[0].name].scheme
+            rows = torch.cat([weights[m.name] for m in members]) if members[1:] else weights[first]
+            # Where a scale spans rows, a split would make it depend on the number of processes.
+            parts = rows.chunk(1 if self.limits.type_of(scheme).spans_rows else self.processes)
+            tasks += [(part, scheme, importance and importance[first]) for part in parts]
+            counts.append(len(parts))
+        observed = iter(self.map(lambda task: self.observe(*task), tasks))
+        grids: dict[str, Grid] = {}
+        for members, count in zip(sets, counts, strict=True):
+            whole = Grid.cat(list(islice(observed, count)))
+            heights = [len(weights[member.name]) for member in members]
+            grids |= dict(zip((m.name for m in members), whole.split(heights), strict=True))
+        return grids
+
+    def links(self) -> list[Link]:
+        if self._links is None:
+            self.calibration.require_stream()
+            waiting = self._visit.streams[0].waiting_at(self.name)
+            own = (
+                find_links(self._visit, waiting[0])
+                if waiting and self._visit.world.is_leader
+                else []
+            )
+            found = self._visit.world.gather(own)[0]
+            self._links = [link for link in found if self.layers.keys() & link.consumers]
+        return list(self._links)
+
     def stages(self) -> Iterator[Stage]:
         for stage in self.calibration.stages():
             groups = [tuple(self.layers[name] for name in names) for names in stage]
@@ -75,10 +113,8 @@ class LoadedBlock(Block):
     def adjust(self, name: str, vector: Tensor) -> None:
         if vector.shape != self.vectors[name].shape:
             raise ValueError(f"{name} must keep its shape")
-        dtype = self._visit.runner.model.stored_dtype(name)
-        self.adjusted[name] = vector.detach().to("cpu", dtype, copy=True)
-        require_finite(self.adjusted[name], f"The tuned {name}")
-        self.calibration.change(name, self.adjusted[name].to(self.device, torch.float32))
+        self.adjusted[name] = self._visit.runner.model.as_stored(name, vector.clone())
+        self.calibration.change(name, self.adjusted[name].to(self.device))
 
     def forward(
         self,

@@ -8,11 +8,13 @@ import torch
 from bitlathe import hooks
 from bitlathe._engine.block import LoadedBlock
 from bitlathe._engine.network import Network, Visit
+from bitlathe._engine.rescaling import rescale
+from bitlathe._model.folding import fold, round_folded
 from bitlathe._plan.blocks import BlockPlan, BlockRecord, BlockResult
 from bitlathe._plan.scale_range import ScaleRange
 from bitlathe._plan.schedule import Schedule
 from bitlathe._plugins.selection import Plugins
-from bitlathe._plugins.validation import result_fault
+from bitlathe._plugins.validation import result_fault, sharing_fault
 from bitlathe._support.clock import Clock
 from bitlathe._support.tensors import relative_error
 from bitlathe.contracts import QuantizedWeight
@@ -53,14 +55,21 @@ def _blocks_to_visit(
 def _quantize(
     visit: Visit, plan: BlockPlan, plugins: Plugins, scale_range: ScaleRange, clock: Clock
 ) -> BlockResult:
+    rescalings, notes = rescale(visit, plan, plugins)
+    rescaled = round_folded(visit.runner.parameters, visit.runner.model, rescalings)
+    clock.lap("rescale" if rescalings else "load")
     with LoadedBlock(visit, plan, plugins) as block:
+        for message, layers in notes.items():
+            for name in layers:
+                block.note(message, name)
         for layer in block.layers.values():
             if loss := scale_range.check(layer):
                 block.note(loss, layer.name)
-        weights = _run_algorithm(block, plan, plugins)
+        for algorithm in (
+            each for each in (*plugins.companions, plugins) if each.of_kind("algorithm")
+        ):
+            weights = block.start = _run_algorithm(block, plan, algorithm)
         clock.lap("quantize")
-        for name, weight in weights.items():
-            block.use(name, weight)
         tokens = block.calibration.finish(advance=plan.blocks_after > 0)
         clock.lap("advance")
 
@@ -78,7 +87,7 @@ def _quantize(
             weight_errors={name: _error(block, name, weight) for name, weight in weights.items()},
             seconds=clock.seconds,
         )
-        return BlockResult(plan.name, weights, block.adjusted, record)
+        return BlockResult(plan.name, weights, rescaled | block.adjusted, record, rescalings)
 
 
 def _run_algorithm(
@@ -87,11 +96,16 @@ def _run_algorithm(
     if not block.layers:
         return {}
     results = plugins.call(hooks.bitlathe_quantize_block, block=block) or {}
+    (algorithm,) = plugins.of_kind("algorithm")
     for spec, scheme in plan.schemes.items():
         result = results.get(spec.name)
         if fault := result_fault(result, spec.shape, scheme, plan.limits, plan.regroups):
-            (algorithm,) = plugins.of_kind("algorithm")
             raise PluginError(f"The {algorithm} failed: its result for {spec.name} {fault}.")
+    grids = {name: results[name].grid for name in block.layers}
+    if fault := sharing_fault(grids, plan.schemes, plan.limits):
+        raise PluginError(f"The {algorithm} failed: its result for {fault}.")
+    for name in block.layers:
+        block.use(name, results[name])
     return {name: results[name] for name in block.layers}
 
 
@@ -103,6 +117,8 @@ def _error(block: LoadedBlock, name: str, weight: QuantizedWeight) -> float:
 
 def _replay(visit: Visit, plan: BlockPlan, plugins: Plugins, result: BlockResult) -> None:
     """Carry the calibration data through a block that an earlier attempt wrote."""
+    fold(visit.runner.parameters, visit.runner.layout, result.rescalings)
+    round_folded(visit.runner.parameters, visit.runner.model, result.rescalings)
     with LoadedBlock(visit, plan, plugins) as block:
         for name, weight in result.weights.items():
             block.use(name, weight)

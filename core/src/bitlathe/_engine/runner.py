@@ -17,6 +17,7 @@ from bitlathe._engine.world import Machine
 from bitlathe._model.model import Model, assign
 from bitlathe._support.heap import Heap
 from bitlathe.contracts import LayerCall, Slot
+from bitlathe.contracts._forks import watch_for_forks
 from bitlathe.contracts._products import linear
 
 Listener = Callable[[Sequence[LayerCall], list[list[Tensor]] | None], None]
@@ -32,6 +33,7 @@ class Runner(ExitStack):
         super().__init__()
         self.model, self.layout, self.device = model, model.layout, machine.world.device
         self._read = read
+        watch_for_forks()
         on_device = 0 if machine.offload else device_budget(self.device)
         self.store = Store(self.device, on_device, machine.memory, machine.spill)
         self.parameters: dict[str, Tensor] = {}
@@ -82,7 +84,8 @@ class Runner(ExitStack):
         self.parameters = self._on_device(early.result() if early else self._read(unit))
         del early
         empty = assign(self.model.skeleton, self.parameters)
-        if upcoming and self.device.type != "cpu":
+        # Another reader may talk to other processes, which a second thread must not.
+        if upcoming and self.device.type != "cpu" and self._read == self.model.read_unit:
             self._prefetched[upcoming] = self._reader.submit(self._read, upcoming)
         try:
             yield

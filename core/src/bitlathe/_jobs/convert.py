@@ -16,7 +16,7 @@ from bitlathe._plan.contents import file_notes
 from bitlathe._plan.target import grid_limits, make_targets, require_no_problems
 from bitlathe._plugins.discovery import Catalog, Plugin
 from bitlathe._plugins.selection import Plugins, always_on
-from bitlathe._recipe.merge import refuse_stray_options
+from bitlathe._recipe.options import refuse_stray_options
 from bitlathe._recipe.record import Provenance, installed_versions, read_record
 from bitlathe._support.clock import Clock
 from bitlathe._support.tensors import relative_error
@@ -133,6 +133,10 @@ def _fitted(
     record: BlockRecord,
 ) -> QuantizedWeight:
     """`weight` within the formats' limits. With --lossy it may change, and `record` says so."""
+    if limits.type_of(weight.scheme).features:
+        if not weight.grid.equal(limits.fit(weight.grid, weight.scheme)):
+            raise RecipeError(f"The format {settings.format} cannot hold the grid of {name}.")
+        return weight
     codes, scales, zeros = weight.codes, weight.grid.scales, weight.grid.zeros
     top, groups, losses = weight.scheme.max_code, weight.column_groups(), []
     if not limits.signed_scales and bool((scales < 0).any()):

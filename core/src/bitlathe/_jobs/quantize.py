@@ -5,10 +5,12 @@ import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from bitlathe import hooks
 from bitlathe._checkpoint.folder import require_disk_space
 from bitlathe._checkpoint.writer import Destination, Writer
 from bitlathe._data.batches import Batch, Encoder, count_tokens, digest, stack
@@ -17,6 +19,7 @@ from bitlathe._engine.allocation import allocate
 from bitlathe._engine.device import choose_device
 from bitlathe._engine.network import Network
 from bitlathe._engine.quantizing import quantize_blocks
+from bitlathe._engine.tuning import tune_model
 from bitlathe._engine.world import Machine, World
 from bitlathe._jobs.failures import explained_failures
 from bitlathe._model.files import Location, ModelFiles
@@ -27,8 +30,8 @@ from bitlathe._plan.schedule import Schedule, make_schedule, with_allocation
 from bitlathe._plan.target import require_no_problems
 from bitlathe._plugins.discovery import Catalog
 from bitlathe._plugins.selection import Plugins
-from bitlathe._recipe.merge import Request, make_request
 from bitlathe._recipe.record import Provenance, installed_versions
+from bitlathe._recipe.request import Request, make_request
 from bitlathe._support.clock import Clock
 from bitlathe.contracts import DataSource, Plan, Recipe, Result
 from bitlathe.errors import DataError, ProcessError
@@ -49,7 +52,7 @@ def quantize(
     # Plan, from the config and the tensors' headers alone.
     request = make_request(keywords, Catalog())
     world = World.join(request.settings.device)
-    plugins = _start_plugins(request, world, listeners)
+    plugins = request.load_plugins(listeners if world.is_leader else None)
     model = open_model(request.files(location), plugins, runnable=request.needs_data)
     resources = _resources(request, world)
     schedule = make_schedule(request, model, plugins, resources)
@@ -93,26 +96,24 @@ def quantize(
             for result in quantize_blocks(network, schedule, plugins, finished):
                 writer.add(result)
                 del result  # before the next block is loaded
+
+            # Let steps tune the finished model's grids.
+            if plugins.steps_with(hooks.bitlathe_tune_model):
+                clock.lap(None)
+                writer.regrid(partial(tune_model, network, schedule, plugins))
+                clock.lap("tune")
         return writer.publish(clock.seconds)
 
 
 def plan(location: Location, keywords: Mapping[str, Any]) -> Plan:
     request = make_request(keywords, Catalog())
     world = World(choose_device(request.settings.device))
-    plugins = _start_plugins(request, world, [])
+    plugins = request.load_plugins([])
     model = open_model(request.files(location), plugins, runnable=False)
     # Rows given in Python may be an iterator, which a look at the first would use up.
     if request.needs_data and request.data.is_named:
         next(read_rows(request.data, plugins), None)
     return make_schedule(request, model, plugins, _resources(request, world)).plan
-
-
-def _start_plugins(request: Request, world: World, listeners: Sequence[object]) -> Plugins:
-    selected = [request.algorithm, request.packers[0], *request.helpers]
-    if world.is_leader:
-        return Plugins(selected, request.options, listeners)
-    # One process speaks for the run.
-    return Plugins([plugin for plugin in selected if plugin.kind != "listener"], request.options)
 
 
 def _resources(request: Request, world: World) -> Resources:
@@ -159,7 +160,7 @@ def _provenance(
         calibration_tokens=count_tokens(sequences),
         budget=schedule.budget.text if schedule.budget else None,
         device=world.device.type,
-        versions=installed_versions([*plugins.selected, *request.packers]),
+        versions=installed_versions([*plugins.selected, *request.packers, *request.companions]),
     )
     for other in world.gather(provenance):
         if changed := provenance.differences(other):

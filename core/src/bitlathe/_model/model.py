@@ -2,18 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from bitlathe import hooks
 from bitlathe._model.conversion import Conversion
 from bitlathe._model.describe import describe, tied_parameters
 from bitlathe._model.files import ModelFiles
 from bitlathe._plugins.selection import Plugins
 from bitlathe._support.tensors import require_finite
 from bitlathe.contracts import LayerCall, Slot, StoredTensors
-from bitlathe.errors import ModelError
+from bitlathe.errors import ModelError, PluginError
 
 RunLayers = Callable[[Sequence[LayerCall]], list[list[Tensor]]]
 
@@ -30,6 +32,7 @@ class Model:
         """Set by whoever is running the model, for the forwards that adapters have replaced."""
         self.layout = describe(skeleton, self.conversion, self.tensors, self._run_layers, adapters)
         self._parts: dict[str, list[tuple[Slot, Callable[[], Tensor]]]] = {}
+        self._rewriters = adapters.steps_with(hooks.bitlathe_rewrite_parameter)
         self._ties = tied_parameters(skeleton)
 
         self.contents: dict[str | None, list[str]] = defaultdict(list)
@@ -98,7 +101,26 @@ class Model:
         return found
 
     def read(self, names: Iterable[str], dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
-        return {name: self._read(name, dtype) for name in names}
+        """Parameters as the steps rewrite them."""
+        return {name: self._read_after(len(self._rewriters), name, dtype) for name in names}
+
+    def rewritten(self, name: str) -> Tensor | None:
+        """A parameter's new value, if a step gives it one."""
+        tensor = self._rewritten_by(len(self._rewriters), name)
+        if name in self._ties and self._rewriters:
+            pair = self.read([name, self._ties[name]]).values()
+            if not torch.equal(*pair):
+                raise PluginError(
+                    f"The steps change {name} and {self._ties[name]} differently, and this model "
+                    "ties them."
+                )
+        return tensor
+
+    def as_stored(self, name: str, tensor: Tensor) -> Tensor:
+        """Round a changed parameter to its stored type, so that calibration sees the real one."""
+        rounded = tensor.detach().to(self.stored_dtype(name)).float()
+        require_finite(rounded, f"The changed {name}")
+        return rounded
 
     def read_unit(self, unit: str | None) -> dict[str, Tensor]:
         return self.read(self.contents[unit])
@@ -122,6 +144,24 @@ class Model:
         return next(
             (c for c in candidates if c in self._parts or c in self.conversion.sources), None
         )
+
+    def _read_after(self, steps: int, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
+        tensor = self._rewritten_by(steps, name)
+        return self._read(name, dtype) if tensor is None else tensor.to(dtype)
+
+    def _rewritten_by(self, steps: int, name: str) -> Tensor | None:
+        """The last of the first `steps` to change it decides, reading what the others leave."""
+        for number, step in reversed(list(enumerate(self._rewriters[:steps]))):
+            read = partial(self._read_after, number)
+            tensor = step.call(
+                hooks.bitlathe_rewrite_parameter, name=name, read=read, layout=self.layout
+            )
+            if tensor is None:
+                continue
+            if not isinstance(tensor, Tensor) or tensor.shape != self.conversion.state[name].shape:
+                raise PluginError(f"The {step.selected[0]} failed: {name} must keep its shape.")
+            return self.as_stored(name, tensor.cpu().clone(memory_format=torch.contiguous_format))
+        return None
 
     def _read(self, name: str, dtype: torch.dtype) -> Tensor:
         stored, expected = self._stored_as(name) or name, self.conversion.state[name]

@@ -1,10 +1,12 @@
 """One block's task and its result: all that passes between the plan, the engine and the writer."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pydantic import Field
 from torch import Tensor
 
+from bitlathe._model.folding import Rescaling
 from bitlathe._plan.target import Target
 from bitlathe.contracts import GridLimits, LayerSpec, QuantizedWeight, Scheme
 from bitlathe.manifest import Options
@@ -43,6 +45,8 @@ class BlockResult:
     floats: dict[str, Tensor] = field(default_factory=dict)
     """Parameters to store in place of the source's."""
     record: BlockRecord = field(default_factory=BlockRecord)
+    rescalings: Sequence[Rescaling] = ()
+    """What steps folded into the block. A resumed run folds it again, into the float model."""
 
 
 def plan_blocks(target: Target, limits: GridLimits) -> list[BlockPlan]:

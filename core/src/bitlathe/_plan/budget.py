@@ -9,12 +9,13 @@ from functools import cache
 
 from bitlathe._plan.schemes import GROUP_SIZES
 from bitlathe._plan.target import Target, ask_packer
-from bitlathe._recipe.merge import Request
+from bitlathe._recipe.request import Request
 from bitlathe._recipe.settings import DEFAULT_RUNTIMES
 from bitlathe.contracts import Choice, Plan, PlannedLayer, Rule, Scheme
 from bitlathe.errors import RecipeError
 from bitlathe.manifest import WHOLE_ROW, Capabilities
 
+_OFFERED_SIZES = (*GROUP_SIZES, WHOLE_ROW)
 # More than a tensor's entry in a file's header and index takes.
 _HEADER_BYTES = 200
 
@@ -91,7 +92,7 @@ class _Offers:
 
     def __init__(self, request: Request, targets: list[Target], capabilities: Capabilities) -> None:
         self._targets, self._capabilities = targets, capabilities
-        self._fixed_group_size = request.recipe.group_size
+        self._fixed_group_sizes = [size] if (size := request.recipe.group_size) else []
         self._size = cache(self._ask_size)
         loading = {r.name for target in targets for r in target.plan.runtimes if not r.refusal}
         known = {name.lower(): name for name in loading}
@@ -124,19 +125,21 @@ class _Offers:
         return [self._choice(everything, self._loadable(everything))] if everything else []
 
     def _candidates(self, layers: Layers) -> list[Scheme]:
+        """The schemes that differ from the layers' only in what no rule or flag has fixed."""
         rules = {layer.rule for layer in layers if layer.rule}
-        widths = {layer.spec.shape[1] for layer in layers}
-        symmetries = {layer.scheme.symmetric for layer in layers if layer.scheme}
-        offered = self._capabilities.group_sizes or (*GROUP_SIZES, WHOLE_ROW)
         pinned = {rule.group_size for rule in rules if rule.group_size}
+        kinds = {replace(layer.scheme, bits=0, group_size=0) for layer in layers if layer.scheme}
+        if len(kinds) != 1 or len(pinned) > 1:
+            return []
+        (kind,) = kinds
+        able = self._capabilities.narrowed_to(kind.number_type) or self._capabilities
+        sizes = list(pinned) or self._fixed_group_sizes or able.group_sizes or _OFFERED_SIZES
         return [
-            Scheme(bits, size, symmetric)
-            for symmetric in symmetries
-            for bits in self._capabilities.bits
-            for size in pinned or ([self._fixed_group_size] if self._fixed_group_size else offered)
+            replace(kind, bits=bits, group_size=size)
+            for bits in able.bits
+            for size in sizes
             if all(rule.bits in (None, bits) for rule in rules)
-            if all(width % size == 0 for width in widths)
-            if len(symmetries) == 1 and len(pinned) <= 1
+            if all(layer.spec.shape[1] % size == 0 for layer in layers)
         ]
 
     def _loadable(self, layers: Layers) -> list[Scheme]:

@@ -1,11 +1,13 @@
 """Check a plan against the format and the runtimes, before any work."""
 
+from collections.abc import Iterable
+
 from bitlathe._plan.schemes import GROUP_SIZES
 from bitlathe._plugins.discovery import Catalog, Plugin
 from bitlathe._support.text import some
-from bitlathe.contracts import Plan
+from bitlathe.contracts import Plan, Scheme
 from bitlathe.errors import RecipeError
-from bitlathe.manifest import WHOLE_ROW, Capabilities
+from bitlathe.manifest import INTEGERS, WHOLE_ROW, Capabilities
 
 
 def require_format_fits(plan: Plan, packer: Plugin, catalog: Catalog) -> None:
@@ -38,12 +40,8 @@ def _lack(plan: Plan, capabilities: Capabilities) -> str | None:
     if plan.regroups and not capabilities.group_index:
         return "reordered groups, which need a group index"
     for scheme in plan.schemes:
-        if scheme.bits not in capabilities.bits:
-            return f"{scheme.bits}-bit weights (it has {', '.join(map(str, capabilities.bits))})"
-        if not (scheme.symmetric or capabilities.asymmetric):
-            return "asymmetric weights"
-        if scheme.group_size not in (capabilities.group_sizes or [scheme.group_size]):
-            return f"groups of {scheme.group_size}"
+        if lack := _scheme_lack(scheme, capabilities):
+            return lack
     if len(plan.schemes) > 1 and not capabilities.mixed_schemes:
         return "layers that differ in scheme"
     rows, columns = capabilities.shape_multiples
@@ -53,6 +51,34 @@ def _lack(plan: Plan, capabilities: Capabilities) -> str | None:
                 f"{spec.name}, whose shape {list(spec.shape)} is no multiple of {rows} x {columns}"
             )
     return None
+
+
+def _scheme_lack(scheme: Scheme, capabilities: Capabilities) -> str | None:
+    able = capabilities.narrowed_to(scheme.number_type)
+    if able is None:
+        names = ", ".join(kind.name for kind in capabilities.number_types)
+        return f"the number type {scheme.number_type} (it has {names})"
+    weights = "weights" if scheme.number_type == INTEGERS.name else f"{scheme.number_type} weights"
+    if scheme.bits not in able.bits:
+        return f"{scheme.bits}-bit {weights} (it has {', '.join(map(str, able.bits))})"
+    if not (able.symmetric if scheme.symmetric else able.asymmetric):
+        return f"{'symmetric' if scheme.symmetric else 'asymmetric'} {weights}"
+    if able.group_sizes and scheme.group_size not in able.group_sizes:
+        return f"groups of {scheme.group_size}"
+    return None
+
+
+def require_understood(plan: Plan, plugins: Iterable[Plugin], catalog: Catalog) -> None:
+    """A plugin that took a table's codes for integers would give a wrong model."""
+    for kind in dict.fromkeys(map(plan.limits.type_of, plan.schemes)):
+        for plugin in plugins:
+            if missing := kind.features - plugin.manifest.features:
+                rivals = catalog.working(plugin.kind)
+                able = [p.name for p in rivals if kind.features <= p.manifest.features]
+                raise RecipeError(
+                    f"The {plugin} does not understand the number type {kind.name}, which needs "
+                    f"{' and '.join(sorted(missing))}. These do: {', '.join(able) or 'none'}."
+                )
 
 
 def find_problems(plan: Plan) -> list[str]:

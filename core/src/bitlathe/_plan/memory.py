@@ -63,7 +63,7 @@ def estimate_peak(
     recipe: Recipe,
     model: Model,
     blocks: Iterable[BlockPlan],
-    algorithm: Plugins,
+    plugins: Plugins,
     streams: int,
     stored: int,
     memory: int,
@@ -82,11 +82,12 @@ def estimate_peak(
         sizes = [layer.size for layer in layers] or [0]
         # The weights; their codes, packed and not; and with data, the dequantized copies.
         weights = _FLOAT * model.count(block.name) + sum(sizes) * (2 + _FLOAT * bool(streams))
-        own = algorithm.call(
-            hooks.bitlathe_estimate_memory, layers=layers, batch_tokens=batch_tokens
+        own = max(
+            each.call(hooks.bitlathe_estimate_memory, layers=layers, batch_tokens=batch_tokens) or 0
+            for each in (plugins, *plugins.companions)
         )
         width = waiting_width(layers, model)
         activations = min(stored + _FLOAT * streams * tokens * width, memory)
-        working = max(own or 0, 2 * _FLOAT * max(sizes)) + 2 * _FLOAT * batch_tokens * width
+        working = max(own, 2 * _FLOAT * max(sizes)) + 2 * _FLOAT * batch_tokens * width
         peaks.append(weights + activations + working)
     return int(_LIBRARIES + _CALIBRATION_LIBRARIES * bool(streams) + max(peaks))

@@ -1,7 +1,7 @@
 """Find a layer whose weights are too small or too large for the format's scales."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -11,6 +11,8 @@ from bitlathe.errors import RecipeError
 
 # Rounding error is in proportion to the scale, so this bounds what the stored type may add.
 _MOST_COARSENING = 1.5
+_MOST_TABLE_COARSENING = 3.0  # powers of two alone may double every scale
+_MOST_CLIPPING = 1.05
 
 
 @dataclass(frozen=True)
@@ -53,9 +55,13 @@ def _fault(weight: Tensor, scheme: Scheme, limits: GridLimits) -> str | None:
     low, high = groups.amin(-1), groups.amax(-1)
     if not (low.any() or high.any()):
         return None
-    unlimited = GridLimits(torch.float32, limits.signed_scales, limits.lowest_zero)
+    # With no table for the scales, and float32 for them.
+    kind = limits.type_of(scheme)
+    free = replace(kind, scale_levels=None, offset_levels=None, outer_block=None)
+    unlimited = replace(limits, scale_dtype=torch.float32, also_float16=False, number_types=(free,))
     needed = unlimited.cover(low, high, scheme).scales.abs().double()
-    if needed.max() > limits.scale_range[1]:
+    stored = limits.cover(low, high, scheme).scales.abs().double()
+    if needed.max() > _MOST_CLIPPING * stored.max():
         return "too large"
-    stored = limits.cover(low, high, scheme).scales.double()
-    return "too small" if stored.norm() > _MOST_COARSENING * needed.norm() else None
+    most = _MOST_TABLE_COARSENING if kind.scale_levels else _MOST_COARSENING
+    return "too small" if stored.norm() > most * needed.norm() else None

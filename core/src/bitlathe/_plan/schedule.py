@@ -4,18 +4,19 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from bitlathe import hooks
 from bitlathe._model.model import Model
 from bitlathe._plan import memory
 from bitlathe._plan.blocks import BlockPlan, plan_blocks
 from bitlathe._plan.budget import Budget, make_budget
-from bitlathe._plan.checks import able_formats
+from bitlathe._plan.checks import able_formats, require_understood
 from bitlathe._plan.contents import file_notes
 from bitlathe._plan.memory import MEASURED_SEQUENCES, Resources
 from bitlathe._plan.scale_range import ScaleRange
 from bitlathe._plan.schemes import assign_schemes
 from bitlathe._plan.target import Target, common_capabilities, grid_limits, make_targets
 from bitlathe._plugins.selection import Plugins
-from bitlathe._recipe.merge import Request
+from bitlathe._recipe.request import Request
 from bitlathe._support.text import some
 from bitlathe.contracts import Plan, Recipe, Rule
 from bitlathe.errors import RecipeError
@@ -96,12 +97,16 @@ def _schedule(
     )
     plan = assign_schemes(draft, common_capabilities(request.formats))
     if any(scheme.group_size != WHOLE_ROW for scheme in plan.schemes):
-        options = request.algorithm.options(request.options)
-        plan = replace(plan, regroups=request.algorithm.manifest.regroups(options))
+        plan = replace(plan, regroups=request.algorithm.regroups(request.options))
     first, *others = make_targets(plan, model, request.packers, plugins, request.catalog)
+    if unshared := {s.number_type for s in plan.schemes} - {k.name for k in limits.number_types}:
+        raise RecipeError(f"The formats mean different things by the number type {min(unshared)}.")
+    require_understood(plan, request.grid_plugins, request.catalog)
     blocks = plan_blocks(first, limits)
 
     measured = max(MEASURED_SEQUENCES, resources.processes) if request.settings.has_budget else 0
+    if plugins.steps_with(hooks.bitlathe_tune_model):
+        measured = recipe.nsamples or 0
     stored = memory.stored_bytes(recipe, model, request.streams, measured) // resources.processes
     streams = max(request.streams, request.needs_data)
     peak = memory.estimate_peak(recipe, model, blocks, plugins, streams, stored, resources.memory)

@@ -9,7 +9,7 @@ from bitlathe._support.text import some
 from bitlathe.contracts import LayerSpec, Layout, Plan, PlannedLayer, Recipe, Rule, Scheme
 from bitlathe.contracts._recipe import scheme_fields
 from bitlathe.errors import RecipeError
-from bitlathe.manifest import WHOLE_ROW, Capabilities
+from bitlathe.manifest import INTEGERS, WHOLE_ROW, Capabilities
 
 GROUP_SIZES = (32, 64, 128)
 """The usual ones. With no size given, the largest that fits is taken."""
@@ -40,7 +40,9 @@ def assign_schemes(draft: Plan, capabilities: Capabilities) -> Plan:
         notes.append(f"{len(idle)} of the recipe's entries match no layer: {some(idle)}.")
     plan = replace(draft, layers=layers, matches=matching.counts, notes=notes)
 
-    sizes = [size for size in GROUP_SIZES if size in (capabilities.group_sizes or GROUP_SIZES)]
+    own = capabilities.narrowed_to(draft.recipe.number_type or INTEGERS.name) or capabilities
+    offered = [size for size in own.group_sizes or GROUP_SIZES if size != WHOLE_ROW]
+    sizes = [size for size in offered if size in GROUP_SIZES] or offered
     plan = _keep_odd_shapes_in_float(plan, capabilities, min(sizes, default=1))
     if not plan.quantized:
         reasons = list(dict.fromkeys(layer.reason for layer in plan.layers))

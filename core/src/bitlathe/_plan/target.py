@@ -15,7 +15,7 @@ from bitlathe._plugins.discovery import Catalog, Plugin
 from bitlathe._plugins.selection import Plugins
 from bitlathe.contracts import GridLimits, Plan, Scheme, TensorSpec
 from bitlathe.errors import RecipeError
-from bitlathe.manifest import Capabilities
+from bitlathe.manifest import Capabilities, NumberType
 
 
 @dataclass(frozen=True)
@@ -106,6 +106,7 @@ def common_capabilities(formats: Sequence[Capabilities]) -> Capabilities:
         group_sizes=tuple(s for s in listed[0] if all(s in o for o in listed)) if listed else None,
         mixed_schemes=all(f.mixed_schemes for f in formats),
         shape_multiples=(math.lcm(*rows), math.lcm(*columns)),
+        number_types=_common_types(formats),
     )
 
 
@@ -122,12 +123,17 @@ def grid_limits(
         signed and all(f.signed_scales for f in formats),
         max(f.lowest_zero for f in formats),
         also_float16=coarsest != torch.float16 and torch.float16 in dtypes,
+        number_types=_common_types(formats),
     )
 
 
 def require_no_problems(plan: Plan, force: bool) -> None:
     if plan.problems and not force:
         raise RecipeError(" ".join(plan.problems) + " Pass --force to go on all the same.")
+
+
+def _common_types(formats: Sequence[Capabilities]) -> tuple[NumberType, ...]:
+    return tuple(k for k in formats[0].number_types if all(k in f.number_types for f in formats))
 
 
 def _sizes(target: Target) -> dict[str, float]:

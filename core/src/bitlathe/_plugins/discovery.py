@@ -19,6 +19,7 @@ KINDS: dict[str, type[manifest.Manifest]] = {
     "observer": manifest.ObserverManifest,
     "packer": manifest.PackerManifest,
     "adapter": manifest.AdapterManifest,
+    "step": manifest.StepManifest,
     "listener": manifest.ListenerManifest,
     "allocator": manifest.AllocatorManifest,
 }
@@ -60,6 +61,9 @@ class Plugin:
         own = {name: value for name, value in values.items() if name in model.model_fields}
         return model.parse(own, f"The {self}")
 
+    def regroups(self, values: Mapping[str, Any]) -> bool:
+        return self.manifest.regroups(self.options(values))
+
     def capabilities(self, values: Mapping[str, Any]) -> manifest.Capabilities:
         declared = self.manifest.capabilities
         return declared(self.options(values)) if callable(declared) else declared
@@ -86,6 +90,10 @@ class Catalog:
 
     def of_kind(self, kind: str) -> list[Plugin]:
         return [plugin for plugin in self.plugins if plugin.kind == kind]
+
+    def with_flags(self) -> list[Plugin]:
+        """The working plugins whose options are flags."""
+        return [plugin for plugin in self.plugins if not plugin.fault and plugin.kind != "step"]
 
     def working(self, kind: str) -> list[Plugin]:
         return [plugin for plugin in self.of_kind(kind) if not plugin.fault]
@@ -157,6 +165,7 @@ def _fault(kind: str, loaded: object) -> str | None:
         return f"its entry point is no {KINDS[kind].__name__}"
     if loaded.api_version != API_VERSION:
         return f"it is written for plugin API {loaded.api_version}, and this is {API_VERSION}"
-    if taken := RESERVED_OPTIONS.intersection(loaded.options.model_fields):
+    # A step's options are no flags, so they may have any name.
+    if kind != "step" and (taken := RESERVED_OPTIONS.intersection(loaded.options.model_fields)):
         return f"its option '{min(taken)}' is one of bitlathe's own"
     return None

@@ -28,8 +28,11 @@ class Plugins:
         selected: Iterable[Plugin],
         options: Mapping[str, Any] | None = None,
         listeners: Sequence[object] = (),
+        companions: Sequence["Plugins"] = (),
     ) -> None:
         self.selected = list(selected)
+        self.companions = companions
+        """The steps, and an algorithm to start from. Each answers its hooks by itself."""
         self._manager = pluggy.PluginManager("bitlathe")
         self._manager.add_hookspecs(hooks)
         for plugin in self.selected:
@@ -44,6 +47,8 @@ class Plugins:
                 for hook in _REQUIRED_HOOKS.get(source.kind, []):
                     if not hasattr(instance, f"bitlathe_{hook}"):
                         raise TypeError(f"it does not implement bitlathe_{hook}")
+                if source.kind == "step":
+                    _check_step(instance, source.manifest.calibration)
                 source = instance
             self._manager.register(source, label)
             self._manager.check_pending()
@@ -54,6 +59,12 @@ class Plugins:
 
     def of_kind(self, kind: str) -> list[Plugin]:
         return [plugin for plugin in self.selected if plugin.kind == kind]
+
+    def steps_with(self, hook: Callable[..., Any]) -> list["Plugins"]:
+        steps = (each for each in self.companions if each.of_kind("step"))
+        return [
+            step for step in steps if getattr(step._manager.hook, hook.__name__).get_hookimpls()
+        ]
 
     def call(
         self, hook: Callable[Arguments, Reply], *_: Arguments.args, **arguments: Arguments.kwargs
@@ -68,7 +79,8 @@ class Plugins:
         **arguments: Arguments.kwargs,
     ) -> list[Reply]:
         """Every answer to a hook that all plugins hear."""
-        return self._call(hook.__name__, arguments)
+        everyone = (self, *self.companions)
+        return [reply for each in everyone for reply in each._call(hook.__name__, arguments)]
 
     def _call(self, name: str, arguments: Mapping[str, Any]) -> Any:
         """An unexpected exception is blamed on the plugin that it came from."""
@@ -89,6 +101,14 @@ class Plugins:
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         owners = [labels.get(id(frame.f_locals.get("self"))) for frame in reversed(frames)]
         return next(filter(None, owners), "plugin")
+
+
+def _check_step(step: object, calibration: str) -> None:
+    needs_data = any(hasattr(step, f"bitlathe_{hook}") for hook in ("rescale_block", "tune_model"))
+    if not (needs_data or hasattr(step, "bitlathe_rewrite_parameter")):
+        raise TypeError("it implements none of a step's hooks")
+    if needs_data and calibration == "none":
+        raise TypeError("its hooks need data, and its manifest has calibration='none'")
 
 
 def always_on(catalog: Catalog, kinds: Iterable[str], disabled: Sequence[str]) -> list[Plugin]:

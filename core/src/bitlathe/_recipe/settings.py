@@ -30,6 +30,10 @@ class Settings(Options):
         "Method", "NAME", f"The format, or several joined by commas. Default: {DEFAULT_FORMAT}."
     )
     observer: str | None = _flag("Method", "NAME", "Chooses scales. Default: the algorithm's own.")
+    start: str | None = _flag("Method", "NAME", "An algorithm whose result --algo refines.")
+    step: list[Any] | None = _flag(
+        "Method", "STEP", "A step to run, as NAME or NAME:option=value,... Repeatable."
+    )
     effort: Literal["quick", "standard", "best"] | None = _flag(
         "Method", None, "Picks the sample count and the tuning. Default: standard."
     )
@@ -39,13 +43,16 @@ class Settings(Options):
     group_size: int | None = _flag(
         "Scheme", "N", "Columns per scale; -1 for all. Default: the largest of 128, 64, 32 to fit."
     )
+    number_type: str | None = _flag(
+        "Scheme", "NAME", "One of the format's number types. Default: its first."
+    )
     asym: bool | None = _flag("Scheme", None, "Give each group a zero point of its own.")
     signed_scales: bool | None = _flag(
         "Scheme", None, "Let scales be negative, which is more accurate. Default: on."
     )
     ignore: list[str] = _flag("Scheme", "PATTERN", "Keep matching layers in float.", [])
     layer: list[str] = _flag(
-        "Scheme", "RULE", "Such as self_attn:bits=8. The keys are bits, group_size and asym.", []
+        "Scheme", "RULE", "Such as self_attn:bits=8. Keys: bits, group_size, asym, number_type.", []
     )
     lm_head: bool | None = _flag("Scheme", None, "Quantize an untied output layer too.")
 

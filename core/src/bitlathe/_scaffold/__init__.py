@@ -8,7 +8,7 @@ from string import Template
 from bitlathe._plugins.discovery import Catalog
 from bitlathe.errors import OutputError, PluginError
 
-_KINDS = ("algorithm", "observer", "packer", "adapter")
+_KINDS = ("algorithm", "observer", "packer", "adapter", "step")
 
 
 def write_plugin(kind: str, name: str, folder: Path) -> None:

@@ -1,20 +1,22 @@
 """The types that pass between the core and its plugins. Import them from here."""
 
 from bitlathe.contracts._bitstream import pack_bits, unpack_bits
-from bitlathe.contracts._block import Block, Layer, Sample, Stage, Statistics
+from bitlathe.contracts._block import Block, Layer, Network, Sample, Stage, Statistics
 from bitlathe.contracts._data import DataSource, Row
-from bitlathe.contracts._layout import LayerCall, LayerSpec, Layout, Slot
+from bitlathe.contracts._forks import is_forked
+from bitlathe.contracts._layout import LayerCall, LayerSpec, Layout, Link, Slot
+from bitlathe.contracts._limits import GridLimits
 from bitlathe.contracts._plan import Choice, Plan, PlannedLayer, Runtime
 from bitlathe.contracts._products import operand, product
-from bitlathe.contracts._recipe import Dialect, Reading, Recipe, Rule
+from bitlathe.contracts._recipe import Dialect, Reading, Recipe, Rule, Step
 from bitlathe.contracts._results import Quality, Result, Verification
 from bitlathe.contracts._weights import (
     Grid,
-    GridLimits,
     QuantizedWeight,
     Scheme,
     StoredTensors,
     TensorSpec,
+    nearest_level,
 )
 
 __all__ = [
@@ -28,6 +30,8 @@ __all__ = [
     "LayerCall",
     "LayerSpec",
     "Layout",
+    "Link",
+    "Network",
     "Plan",
     "PlannedLayer",
     "Quality",
@@ -43,9 +47,12 @@ __all__ = [
     "Slot",
     "Stage",
     "Statistics",
+    "Step",
     "StoredTensors",
     "TensorSpec",
     "Verification",
+    "is_forked",
+    "nearest_level",
     "operand",
     "pack_bits",
     "product",

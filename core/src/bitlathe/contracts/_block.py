@@ -1,4 +1,4 @@
-"""What an algorithm sees of the model: one block at a time."""
+"""What an algorithm or a step sees of the model: one block at a time."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,7 +8,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from bitlathe.contracts._weights import Grid, GridLimits, QuantizedWeight, Scheme
+from bitlathe.contracts._layout import Link
+from bitlathe.contracts._limits import GridLimits
+from bitlathe.contracts._weights import Grid, QuantizedWeight, Scheme
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
@@ -66,6 +68,8 @@ class Block(ABC):
     """The layers to quantize."""
     vectors: dict[str, Tensor]
     """The norm weights and biases, which an algorithm may adjust."""
+    start: Mapping[str, QuantizedWeight]
+    """An earlier algorithm's results, for this one to refine. Empty if there is none."""
     limits: GridLimits
     device: torch.device
     generator: torch.Generator
@@ -79,6 +83,19 @@ class Block(ABC):
     @abstractmethod
     def observe(self, weight: Tensor, scheme: Scheme, importance: Tensor | None = None) -> Grid:
         """Ask the selected observer for a grid."""
+
+    @abstractmethod
+    def observe_layers(
+        self, weights: Mapping[str, Tensor], importance: Mapping[str, Tensor] | None = None
+    ) -> dict[str, Grid]:
+        """`observe` by layer name, with scales shared across rows and layers as their type asks.
+
+        Pass the layers that read one input together. The processes share the work.
+        """
+
+    @abstractmethod
+    def links(self) -> list[Link]:
+        """Where a scale can move from one parameter to others without changing the output."""
 
     @abstractmethod
     def stages(self) -> Iterator[Stage]:
@@ -120,3 +137,38 @@ class Block(ABC):
     @abstractmethod
     def note(self, message: str, layer: str | None = None) -> None:
         """Record a fallback or the like, for the user and the report."""
+
+
+class Network(ABC):
+    """The whole model, for a step that tunes it. One block is in memory at a time.
+
+    `grids` selects the quantized model, with these grids under its codes. None is the source.
+    A new walk ends the one before.
+    """
+
+    batch_count: int
+    """How many batches `backward` has gradients for. Each process holds a part of each."""
+    limits: GridLimits
+    generator: torch.Generator
+
+    @abstractmethod
+    def quantized(self, layer: str) -> QuantizedWeight:
+        """A layer as the algorithm left it."""
+
+    @abstractmethod
+    def forward(self, grids: Mapping[str, Grid] | None = None) -> Iterator[Tensor]:
+        """The logits of this process's part of each batch, in turn."""
+
+    @abstractmethod
+    def backward(
+        self, loss: Callable[[int, Tensor], Tensor], grids: Mapping[str, Grid] | None = None
+    ) -> Iterator[tuple[Block, Callable[[int], dict[str, Tensor]]]]:
+        """Each decoder block from the last to the first, and a function of a batch's number.
+
+        That gives the gradient of `loss(batch, logits)` in each of the block's layers, summed
+        over the processes.
+        """
+
+    @abstractmethod
+    def total(self, value: float) -> float:
+        """The sum over the processes. Branch on such a total, so that they stay in step."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -63,6 +64,30 @@ class LayerCall:
     """How much of each row's result reaches the block's output, as a router decides."""
 
 
+@dataclass(frozen=True)
+class Link:
+    """A norm or a layer whose output channels reach some layers' inputs, each in proportion.
+
+    Dividing a channel by s, and multiplying the consumers' columns by s, changes no output.
+    """
+
+    producer: str
+    """A layer's name, or a norm's module name."""
+    consumers: tuple[str, ...]
+    """Every layer that reads it. Some, such as routers, may stay in float."""
+    channels: tuple[int, ...] | range
+    """For each of their input columns, the producer's channel. Heads may share channels."""
+    shift: float = 0.0
+    """A norm multiplies by `shift` plus its weight."""
+
+    def tie(self, scales: Tensor) -> Tensor:
+        """Scales by column, where those that share a channel get their geometric mean."""
+        channels = torch.tensor(self.channels, device=scales.device)
+        counts = channels.bincount()[channels]
+        sums = scales.new_zeros(int(channels.max()) + 1).index_add_(0, channels, scales.log())
+        return torch.where(counts > 1, (sums[channels] / counts).exp(), scales)
+
+
 def _not_running(calls: Sequence[LayerCall]) -> list[list[Tensor]]:
     raise RuntimeError("layers can be run only while their block is loaded")
 
@@ -85,6 +110,8 @@ class Layout:
     """Other names that recipes use for the list that holds the blocks."""
     run_layers: Callable[[Sequence[LayerCall]], list[list[Tensor]]] = _not_running
     """Computes each call's layers, as one stage. A forward that an adapter replaces calls this."""
+    links: list[Link] = field(default_factory=list)
+    """Links that an adapter knows of. Most are found without, by watching the model run."""
 
     def disk_spelling(self, module: str) -> str:
         """The source checkpoint's name for a module that holds other modules."""

@@ -9,8 +9,9 @@ from pathlib import Path
 import torch
 
 from bitlathe.contracts._layout import LayerSpec, Layout
+from bitlathe.contracts._limits import GridLimits
 from bitlathe.contracts._recipe import Recipe, Rule
-from bitlathe.contracts._weights import GridLimits, Scheme
+from bitlathe.contracts._weights import Scheme
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,14 @@ class Rule(Options):
     bits: Bits | None = None
     group_size: GroupSize | None = None
     symmetric: bool | None = None
+    number_type: str | None = None
+
+
+class Step(Options):
+    """A step plugin, with options that are its alone."""
+
+    name: str
+    options: dict[str, Any] = Field(default_factory=dict)
 
 
 class Recipe(Options):
@@ -42,10 +50,15 @@ class Recipe(Options):
     observer: str | None = None
     options: dict[str, Any] = Field(default_factory=dict)
     """The selected plugins' options."""
+    start: str | None = None
+    """An algorithm whose results `algorithm` refines."""
+    steps: tuple[Step, ...] = ()
 
     bits: Bits = 4
     group_size: GroupSize | None = None
     symmetric: bool = True
+    number_type: str | None = None
+    """None is plain integers, or for a format without them its first type."""
     signed_scales: bool = True
     rules: tuple[Rule, ...] = ()
     """The first rule that matches a layer decides. Fields it leaves out come from above."""

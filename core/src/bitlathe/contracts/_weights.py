@@ -1,19 +1,16 @@
-"""Quantized weights: w = scale * (code - zero)."""
+"""Quantized weights: w = scale * (level[code] - zero) + offset."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from operator import itemgetter
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from bitlathe.manifest import WHOLE_ROW
-
-_FLOAT16_TINIEST = 2.0**-24
-_FLOAT16_COARSE = 1e-5
-# Weights divided by it stay far from overflowing float32.
-_TINIEST = 2.0**-60
+from bitlathe.manifest import INTEGERS, WHOLE_ROW
 
 
 @dataclass(frozen=True)
@@ -22,6 +19,8 @@ class Scheme:
     group_size: int
     """Input columns that share a scale; -1 for the whole row."""
     symmetric: bool = True
+    number_type: str = INTEGERS.name
+    """The name of one of the format's number types."""
 
     @property
     def max_code(self) -> int:
@@ -44,15 +43,27 @@ class Scheme:
 
     def __str__(self) -> str:
         groups = "per channel" if self.group_size == WHOLE_ROW else f"groups of {self.group_size}"
-        return f"{self.bits} bit {'symmetric' if self.symmetric else 'asymmetric'}, {groups}"
+        symmetry = "symmetric" if self.symmetric else "asymmetric"
+        kind = symmetry if self.number_type == INTEGERS.name else self.number_type
+        return f"{self.bits} bit {kind}, {groups}"
 
 
 @dataclass(frozen=True)
 class Grid:
+    """Every tensor but `levels` is [out, groups]. A value that groups share is repeated."""
+
     scales: Tensor
-    """float32 [out, groups], holding values that the stored type represents exactly."""
+    """float32, exactly as a runtime computes them from what is stored."""
     zeros: Tensor
-    """uint8 [out, groups]."""
+    """uint8. They are 0 where there are levels or offsets."""
+    offsets: Tensor | None = None
+    """float32, likewise exact."""
+    outer_scales: Tensor | None = None
+    """The second-level scales, which are a factor of `scales` already."""
+    outer_offsets: Tensor | None = None
+    """The same for `offsets`."""
+    levels: Tensor | None = None
+    """float32 and ascending: each code's value. None stands for the code itself."""
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Grid":
         """Apply `function`, such as a choice of rows, to each tensor of the groups' shape."""
@@ -65,63 +76,28 @@ class Grid:
         joined = {name: torch.cat([getattr(grid, name) for grid in grids]) for name in names}
         return replace(grids[0], **joined)
 
+    def split(self, heights: Sequence[int]) -> list["Grid"]:
+        """The inverse of `cat`."""
+        edges = pairwise(accumulate(heights, initial=0))
+        return [self.map(itemgetter(slice(start, stop))) for start, stop in edges]
+
     def to(self, device: torch.device | str) -> "Grid":
-        return self.map(lambda tensor: tensor.to(device))
+        return replace(self, **{name: t.to(device) for name, t in self._tensors().items()})
 
     def equal(self, other: "Grid") -> bool:
-        own, theirs = self._by_group(), other._by_group()
+        own, theirs = self._tensors(), other._tensors()
         return own.keys() == theirs.keys() and all(own[name].equal(theirs[name]) for name in own)
 
     def _by_group(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in self._tensors().items() if name != "levels"}
+
+    def _tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
 
-@dataclass(frozen=True)
-class GridLimits:
-    """The packer's limits on a grid. They apply before codes are chosen, so none is redone."""
-
-    scale_dtype: torch.dtype = torch.float16
-    signed_scales: bool = True
-    lowest_zero: int = 0
-    also_float16: bool = False
-    """Whether float16 must hold the scales too, as when one run writes several formats."""
-
-    @property
-    def scale_range(self) -> tuple[float, float]:
-        """The smallest and the largest magnitude of a scale."""
-        if self.scale_dtype == torch.float16:
-            return _FLOAT16_TINIEST, torch.finfo(torch.float16).max
-        if self.also_float16:
-            return _FLOAT16_TINIEST, 2.0**15
-        return _TINIEST, torch.finfo(self.scale_dtype).max
-
-    def round_scales(self, scales: Tensor) -> Tensor:
-        """Round to the stored type, keeping the sign and staying clear of zero and infinity."""
-        tiniest, largest = self.scale_range
-        magnitude = scales.abs().float().clamp(tiniest, largest)
-        if tiniest == _FLOAT16_TINIEST:
-            # Down here float16 is so coarse that rounding down would clip much of a group.
-            rounded_up = (magnitude / tiniest).ceil() * tiniest
-            magnitude = torch.where(magnitude < _FLOAT16_COARSE, rounded_up, magnitude)
-        return torch.where(scales < 0, -magnitude, magnitude).to(self.scale_dtype).float()
-
-    def cover(self, low: Tensor, high: Tensor, scheme: Scheme) -> Grid:
-        """The finest grid that spans each group's range [low, high], and zero."""
-        low, high = low.clamp(max=0), high.clamp(min=0)
-        if not scheme.symmetric:
-            spanning = (high - low) / scheme.max_code
-            # Codes below the lowest zero point are lost to an all-positive group.
-            reaching = high / (scheme.max_code - self.lowest_zero)
-            scales = self.round_scales(torch.maximum(spanning, reaching))
-            zeros = (-low / scales).round().clamp(self.lowest_zero, scheme.max_code)
-            return Grid(scales, zeros.to(torch.uint8))
-        if self.signed_scales:
-            # The codes reach one step further below zero than above: give that step to the peak.
-            scales = -torch.where(-low > high, low, high) / scheme.midpoint
-        else:
-            scales = torch.maximum(-low, high) / (scheme.max_code / 2)
-        zeros = torch.full_like(scales, scheme.midpoint, dtype=torch.uint8)
-        return Grid(self.round_scales(scales), zeros)
+def nearest_level(values: Tensor, levels: Tensor) -> Tensor:
+    """The index of the nearest of the ascending `levels`. A tie goes to the lower."""
+    return torch.bucketize(values.contiguous(), (levels[:-1] + levels[1:]) / 2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,8 +114,14 @@ class QuantizedWeight:
     @classmethod
     def nearest(cls, weight: Tensor, grid: Grid, scheme: Scheme) -> "QuantizedWeight":
         """Round each weight to the nearest point of `grid`."""
-        steps = (scheme.grouped(weight) / grid.scales[..., None]).round_()
-        codes = steps.add_(grid.zeros[..., None]).clamp_(0, scheme.max_code)
+        groups = scheme.grouped(weight)
+        if grid.offsets is not None:
+            groups = groups - grid.offsets[..., None]
+        steps = groups / grid.scales[..., None]
+        if grid.levels is None:
+            codes = steps.round_().add_(grid.zeros[..., None]).clamp_(0, scheme.max_code)
+        else:
+            codes = nearest_level(steps, grid.levels)
         return cls(codes.flatten(1).to(torch.uint8), grid, scheme)
 
     def to(self, device: torch.device | str) -> "QuantizedWeight":
@@ -158,13 +140,17 @@ class QuantizedWeight:
 
     def dequantize(self) -> Tensor:
         """The float32 [out, in] weight that a runtime computes with."""
-        values, scales, zeros = self.codes.float(), self.grid.scales, self.grid.zeros
-        columns = values.shape[1]
+        levels, columns = self.grid.levels, self.codes.shape[1]
+        weight = self.codes.float() if levels is None else levels[self.codes.int()]
         if self.group_index is None and columns % self.scheme.group_width(columns) == 0:
-            self.scheme.grouped(values).sub_(zeros[..., None]).mul_(scales[..., None])
-            return values
-        groups = self.column_groups()
-        return values.sub_(zeros[:, groups]).mul_(scales[:, groups])
+            values, grid = self.scheme.grouped(weight), self.grid.map(lambda t: t[..., None])
+        else:
+            groups = self.column_groups()
+            values, grid = weight, self.grid.map(lambda t: t[:, groups])
+        values.sub_(grid.zeros).mul_(grid.scales)
+        if grid.offsets is not None:
+            values.add_(grid.offsets)
+        return weight
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ _SUITES: dict[str, Sequence[Check]] = {
     "algorithm": _quantizers.ALGORITHM,
     "observer": _quantizers.OBSERVER,
     "allocator": _quantizers.ALLOCATOR,
+    "step": _quantizers.STEP,
     "packer": _packers.PACKER,
     "adapter": _always_on.ADAPTER,
     "listener": _always_on.LISTENER,

@@ -29,6 +29,7 @@ _KEYWORDS = {
     "packer": "format",
     "observer": "observer",
     "allocator": "allocator",
+    "step": "steps",
 }
 
 
@@ -76,8 +77,9 @@ class Bench:
             )
         if self.plugin.kind in _KEYWORDS:
             options.setdefault(_KEYWORDS[self.plugin.kind], self.plugin.name)
-        uses_data = self.catalog.get("algorithm", options["algo"]).manifest.calibration != "none"
-        if uses_data or "target_bits" in options:
+        users = [self.catalog.get("algorithm", options["algo"])]
+        users += [self.plugin] if options.get("steps") else []
+        if "target_bits" in options or any(p.manifest.calibration != "none" for p in users):
             options |= {"dataset": token_rows(0), "nsamples": 8, "seqlen": _LENGTH, "batch_size": 4}
         others = [p.name for p in self.catalog.of_kind("listener") if p != self.plugin]
         options.setdefault("disable", others)

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from bitlathe._plan.target import Target, ask_packer, make_targets
 from bitlathe._plugins.selection import Plugins
 from bitlathe.contracts import Block, Grid, GridLimits, QuantizedWeight, Scheme
 from bitlathe.hooks import hookimpl
-from bitlathe.manifest import Capabilities
+from bitlathe.manifest import WHOLE_ROW, Capabilities
 from bitlathe.testing._bench import Bench, opened, require
 
 
@@ -34,48 +34,57 @@ class _Extremes:
 
 
 def _extreme(shape: tuple[int, ...], scheme: Scheme, limits: GridLimits) -> QuantizedWeight:
-    size, top = (shape[0], scheme.groups(shape[1])), scheme.max_code + 1
+    size, (lowest, highest) = (shape[0], scheme.groups(shape[1])), limits.zero_range(scheme)
     scales = torch.randn(size) * 10 ** -(6 * torch.rand(size))
-    scales = limits.round_scales(scales if limits.signed_scales else scales.abs())
-    zeros = torch.randint(limits.lowest_zero, top, size)
-    zeros[0], zeros[-1] = limits.lowest_zero, scheme.max_code
-    zeros = zeros.fill_(scheme.midpoint) if scheme.symmetric else zeros
-    codes = torch.randint(top, shape)
-    return QuantizedWeight(codes.byte(), Grid(scales, zeros.byte()), scheme)
+    if limits.type_of(scheme).shared_by_fused:
+        scales = scales.clamp(-1, 1).index_fill_(0, torch.tensor(0), 2)  # every layer's peak
+    zeros = torch.randint(lowest, highest + 1, size)
+    zeros[0], zeros[-1] = lowest, highest
+    offsets = torch.randn(size) * scales
+    grid = Grid(scales if limits.signed_scales else scales.abs(), zeros.byte(), offsets)
+    grid = limits.fit(grid, scheme)
+    codes = torch.randint(scheme.max_code + 1 if grid.levels is None else len(grid.levels), shape)
+    return QuantizedWeight(codes.byte(), grid, scheme)
 
 
-def _schemes(able: Capabilities) -> Iterator[Scheme]:
-    symmetries = (True, False) if able.asymmetric else (True,)
-    return itertools.starmap(
-        Scheme, itertools.product(able.bits, able.group_sizes or (32, -1), symmetries)
-    )
+def declared_schemes(capabilities: Capabilities) -> Iterator[Scheme]:
+    for kind in capabilities.number_types:
+        able = capabilities.narrowed_to(kind.name) or capabilities
+        symmetries = [True] * able.symmetric + [False] * able.asymmetric
+        for fields in itertools.product(able.bits, able.group_sizes or (32, WHOLE_ROW), symmetries):
+            yield Scheme(*fields, kind.name)
 
 
-def _width(able: Capabilities) -> int:
-    return 2 * math.lcm(32, *able.shape_multiples, *(able.group_sizes or ()))
+def fitting_width(able: Capabilities) -> int:
+    sizes = [scheme.group_size for scheme in declared_schemes(able)]
+    blocks = [kind.outer_block[1] for kind in able.number_types if kind.outer_block]
+    return 2 * math.lcm(32, *able.shape_multiples, *sizes, *blocks)
 
 
-def _options(scheme: Scheme) -> dict[str, Any]:
-    return {"bits": scheme.bits, "group_size": scheme.group_size, "asym": not scheme.symmetric}
+def scheme_options(scheme: Scheme) -> dict[str, Any]:
+    options = asdict(scheme)
+    options["asym"] = not options.pop("symmetric")
+    return options
 
 
 def _every_declared_scheme_unpacks_exactly(bench: Bench) -> None:
     able = bench.plugin.capabilities({})
-    folder = bench.model(width=_width(able))
+    folder = bench.model(width=fitting_width(able))
     model, _ = opened(folder, runnable=False)
-    algorithm = bench.catalog.working("algorithm")[0].name
-    for scheme in _schemes(able):
-        options = {"algo": algorithm, "format": bench.plugin.name, **_options(scheme)}
+    algorithm = max(bench.catalog.working("algorithm"), key=lambda p: len(p.manifest.features)).name
+    for scheme in declared_schemes(able):
+        options = {"algo": algorithm, "format": bench.plugin.name, **scheme_options(scheme)}
         plan = bitlathe.plan(folder, **options)
         (target,) = make_targets(
             plan, model, [bench.plugin], Plugins([bench.plugin]), bench.catalog
         )
         # The smallest shape that it declares, and one that is not square.
         rows, columns = able.shape_multiples
-        columns = math.lcm(columns, scheme.group_size)
+        outer = target.plan.limits.type_of(scheme).outer_block or (1, 1)
+        columns = math.lcm(columns, scheme.group_size, outer[1])
         for shape in ((rows, columns), (5 * rows, 3 * columns)):
             _round_trip(target, _extreme(shape, scheme, target.plan.limits))
-        if able.group_index and scheme.group_size != -1:
+        if able.group_index and scheme.group_size != WHOLE_ROW:
             config, plan = ask_packer(replace(target.plan, regroups=True), target.plugins)
             target = replace(target, config=config)
             weight = _extreme(shape, scheme, plan.limits)
@@ -94,11 +103,11 @@ def _round_trip(target: Target, weight: QuantizedWeight) -> None:
 
 def _its_checkpoints_read_back_whole(bench: Bench) -> None:
     able = bench.plugin.capabilities({})
-    model, (first, *_, last) = bench.model(width=_width(able)), [*_schemes(able)] * 2
-    cases = [_options(first), _options(last) | {"ignore": ["layers.0.mlp", "o_proj"]}]
+    model, (first, *_, last) = bench.model(width=fitting_width(able)), [*declared_schemes(able)] * 2
+    cases = [scheme_options(first), scheme_options(last) | {"ignore": ["layers.0.mlp", "o_proj"]}]
     if able.mixed_schemes:
-        rule = ",".join(f"{key}={value}" for key, value in _options(last).items())
-        cases.append(_options(first) | {"layer": f"layers.1.self_attn:{rule}"})
+        rule = ",".join(f"{key}={value}" for key, value in scheme_options(last).items())
+        cases.append(scheme_options(first) | {"layer": f"layers.1.self_attn:{rule}"})
     for options in cases:
         result = bench.quantize(model, listeners=[extremes := _Extremes()], **options)
         checkpoint = Checkpoint(result.output, Access(), runnable=False)

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Generator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from bitlathe._plugins.validation import result_fault
 from bitlathe.contracts import Block, Grid, GridLimits, QuantizedWeight, Scheme
 from bitlathe.hooks import hookimpl
 from bitlathe.testing._bench import Bench, contents, divergence, require
+from bitlathe.testing._packers import declared_schemes, fitting_width, scheme_options
 
 # Clipping and tuning trade one error for another, so some slack is no fault.
 _SLACK = 1.3
@@ -28,8 +30,10 @@ class _Witness:
     def bitlathe_round(self, block: Block) -> dict[str, QuantizedWeight] | None:
         if not self._rounds:
             return None
+        grids = block.observe_layers({name: layer.weight for name, layer in block.layers.items()})
         return {
-            n: _rounded(own.weight, own.scheme, block.limits) for n, own in block.layers.items()
+            name: _rounded(layer.weight, layer.scheme, block.limits, grids[name])
+            for name, layer in block.layers.items()
         }
 
     @hookimpl(wrapper=True)
@@ -45,13 +49,18 @@ class _Witness:
             raise KeyboardInterrupt
 
 
-def _rounded(weight: torch.Tensor, scheme: Scheme, limits: GridLimits) -> QuantizedWeight:
+def _rounded(
+    weight: torch.Tensor, scheme: Scheme, limits: GridLimits, shared: Grid | None = None
+) -> QuantizedWeight:
+    """On the min-max grid, unless the layer must keep a grid `shared` with others."""
     grid = limits.cover(*scheme.grouped(weight).aminmax(dim=-1), scheme)
+    if shared and limits.type_of(scheme).shared_by_fused:
+        grid = shared
     return QuantizedWeight.nearest(weight, grid, scheme)
 
 
-def _compare_with_rounding(bench: Bench, family: str, **scheme: Any) -> None:
-    model, witness = bench.model(family), _Witness()
+def _compare_with_rounding(bench: Bench, family: str, width: int = 64, **scheme: Any) -> None:
+    model, witness = bench.model(family, width), _Witness()
     own = divergence(bench.quantize(model, listeners=[witness], **scheme))
     plain = divergence(bench.quantize(model, listeners=[_Witness(rounds=True)], **scheme))
     require(not witness.changed, "it changes a layer's original weight")
@@ -65,6 +74,23 @@ def _it_does_about_as_well_as_rounding(bench: Bench) -> None:
 
 def _it_works_on_experts(bench: Bench) -> None:
     _compare_with_rounding(bench, "mixtral", bits=4)
+
+
+def _it_serves_the_installed_number_types(bench: Bench) -> None:
+    for packer in bench.catalog.working("packer"):
+        able = packer.capabilities({})
+        for kind in able.number_types:
+            if kind.features and kind.features <= bench.plugin.manifest.features:
+                scheme = next(declared_schemes(replace(able, number_types=(kind,))))
+                options = {"format": packer.name, **scheme_options(scheme)}
+                _compare_with_rounding(bench, "llama", fitting_width(able), **options)
+
+
+def _it_does_no_harm(bench: Bench) -> None:
+    for family in ("llama", "mixtral"):
+        model = bench.model(family)
+        own, plain = divergence(bench.quantize(model)), divergence(bench.quantize(model, steps=[]))
+        require(own < _SLACK * plain, f"on {family} its KL is {own:.3g}, and {plain:.3g} without")
 
 
 def _it_resumes_to_the_same_bytes(bench: Bench) -> None:
@@ -121,7 +147,13 @@ def _it_spends_a_budget_well(bench: Bench) -> None:
 ALGORITHM = [
     _it_does_about_as_well_as_rounding,
     _it_works_on_experts,
+    _it_serves_the_installed_number_types,
     _it_resumes_to_the_same_bytes,
 ]
-OBSERVER = [_its_grids_fit_every_format, _it_serves_a_whole_run]
+OBSERVER = [
+    _its_grids_fit_every_format,
+    _it_serves_a_whole_run,
+    _it_serves_the_installed_number_types,
+]
+STEP = [_it_does_no_harm, _it_resumes_to_the_same_bytes]
 ALLOCATOR = [_it_spends_a_budget_well]

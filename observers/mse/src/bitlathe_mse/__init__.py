@@ -1,6 +1,6 @@
 from pydantic import Field
 
-from bitlathe.manifest import ObserverManifest, Options
+from bitlathe.manifest import GRID_FEATURES, ObserverManifest, Options
 
 
 class MseOptions(Options):
@@ -15,4 +15,5 @@ MANIFEST = ObserverManifest(
     summary="Searches for the clip with the least error, weighing columns by importance.",
     implementation="bitlathe_mse._observer:Mse",
     options=MseOptions,
+    features=GRID_FEATURES,
 )

@@ -3,7 +3,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from bitlathe.manifest import AlgorithmManifest, Options
+from bitlathe.manifest import GRID_FEATURES, AlgorithmManifest, Options
 
 # A shorter run takes steps of the same size as this one, and so goes less far.
 _FEWEST_ITERS_FOR_RATES = 50
@@ -61,6 +61,8 @@ MANIFEST = AlgorithmManifest(
     implementation="bitlathe_autoround._algorithm:AutoRound",
     options=AutoRoundOptions,
     calibration="reference",
-    observer=lambda options: "mse" if options.warm_start else "minmax",
+    observer="minmax",
+    starts_from=lambda options: "lathe" if options.warm_start else None,
     efforts={"quick": {"iters": 50}, "best": {"warm_start": True, "iters": 100}},
+    features=GRID_FEATURES | {"start"},
 )

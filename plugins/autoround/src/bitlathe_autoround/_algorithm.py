@@ -11,8 +11,6 @@ from bitlathe.hooks import hookimpl
 from bitlathe_autoround import AutoRoundOptions
 from bitlathe_autoround._loss import FEWEST_TOKENS, BlockLoss, Score
 from bitlathe_autoround._tunable import Tunable
-from bitlathe_lathe import LatheOptions
-from bitlathe_lathe.solver import solve_block
 
 _RETREATS = 2
 # A clip's step moves a group's largest weight by 2**(bits - 1) times as many grid steps.
@@ -66,11 +64,12 @@ class AutoRound:
 
     def _start(self, block: Block) -> dict[str, Tunable]:
         dtype = getattr(torch, self.options.scale_dtype or "", block.limits.scale_dtype)
-        solved = solve_block(block, LatheOptions()) if self.options.warm_start else {}
+        weights = {name: layer.weight for name, layer in block.layers.items()}
+        starts = block.start or block.observe_layers(weights)
         return {
             name: Tunable(
                 layer.weight,
-                solved.get(name) or block.observe(layer.weight, layer.scheme),
+                starts[name],
                 layer.scheme,
                 block.limits,
                 dtype,
@@ -95,17 +94,17 @@ class AutoRound:
                 loss.add_gradients(next(batches), tensors)
             decay = 1 - step / options.iters
             for layer in layers.values():
-                rate, clip_rate = self._rates(layer.scheme.bits)
+                rate, clip_rate = self._rates(layer.scheme.bits, layer.is_warm)
                 layer.step(rate * decay, clip_rate * decay)
             for name, vector in vectors.items():
                 if vector.grad is not None:
                     vector -= vector_rate * decay * units[name] * vector.grad.sign()
                     vector.grad = None
 
-    def _rates(self, bits: int) -> tuple[float, float]:
+    def _rates(self, bits: int, is_warm: bool) -> tuple[float, float]:
         """The first steps for rounding and for clipping."""
         options = self.options
-        if options.warm_start:
+        if is_warm:
             # A changed code undoes the sweep's compensation; a finer grid has less to gain.
             rate = options.lr or 0.0
             clip_rate = min(0.4, 3.2 / 2**bits) * options.unit_rate

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bitlathe.contracts import Block, Choice, GridLimits, Scheme
+from bitlathe.contracts import Block, Choice, GridLimits, QuantizedWeight, Scheme
 from bitlathe.hooks import hookimpl
 from bitlathe.manifest import Options
 from bitlathe_fisher._knapsack import cheapest
@@ -85,6 +85,10 @@ def _losses(
             groups = scheme.grouped(weight)
             by_size[scheme.group_size] = *groups.aminmax(dim=-1), scheme.grouped(fisher).sum(-1)
         low, high, importance = by_size[scheme.group_size]
-        steps = limits.cover(low, high, scheme).scales
-        losses[scheme] = float((importance * steps.square()).sum() / 24)
+        grid = limits.cover(low, high, scheme)
+        if grid.levels is not None:  # a table's steps differ, so its errors are measured
+            errors = QuantizedWeight.nearest(weight, grid, scheme).dequantize().sub_(weight)
+            losses[scheme] = float((fisher * errors.square_()).sum() / 2)
+            continue
+        losses[scheme] = float((importance * grid.scales.square()).sum() / 24)
     return losses

@@ -2,12 +2,13 @@ from typing import Literal
 
 from pydantic import Field
 
-from bitlathe.manifest import AlgorithmManifest, Options
+from bitlathe.manifest import GRID_FEATURES, AlgorithmManifest, Options
 
 
 class GptqOptions(Options):
     actorder: Literal["none", "static", "dynamic"] = Field(
-        "static", description="Visit busy columns first. dynamic also regroups them, with a g_idx."
+        "static",
+        description="Round the columns with the largest inputs first. dynamic also regroups them.",
     )
     damp: float = Field(
         0.01, ge=0, le=100, description="As a share of the Hessian's mean diagonal."
@@ -26,4 +27,5 @@ MANIFEST = AlgorithmManifest(
     calibration="inputs",
     observer="mse",
     regroups=lambda options: options.actorder == "dynamic",
+    features=GRID_FEATURES,
 )

@@ -74,7 +74,7 @@ class Factor:
 def factorize(
     block: Block, hessians: Mapping[Group, Hessian], damp: float, reorder: bool, skew: float = 0
 ) -> Factor:
-    """Damp and factor the Hessians, which are used up. `reorder` puts busy columns first.
+    """Damp and factor the Hessians, which are used up. `reorder` visits large inputs first.
 
     The damping is shared among the columns as the diagonal to the power of `skew`.
     """
@@ -85,7 +85,8 @@ def factorize(
         order = torch.arange(len(hessian), device=hessian.device)
         if reorder:
             order = hessian.diagonal().argsort(descending=True, stable=True)
-        hessian = _permuted(hessian, order := order.flip(0))
+        order = order.flip(0)
+        hessian = _permuted(hessian, order)
         # With fewer tokens than columns, most directions are unseen, not unimportant.
         least = 1 - tokens / len(hessian)
         if tokens and least > damp:

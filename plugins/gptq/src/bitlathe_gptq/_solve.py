@@ -8,15 +8,19 @@ The loss is the sum of L_jj^2 |v_j - Q_j|^2, so L_jj^2 is a column's importance 
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import partial
+from operator import itemgetter
 
 import torch
 from torch import Tensor
 
-from bitlathe.contracts import Block, Grid, QuantizedWeight, Scheme
+from bitlathe.contracts import Block, Grid, Layer, QuantizedWeight, Scheme
+from bitlathe.manifest import WHOLE_ROW
 from bitlathe_gptq._batches import Group
 from bitlathe_gptq._hessian import Factor
-from bitlathe_gptq._sweep import Sweep, choose_kernel
+from bitlathe_gptq._kernels import choose_kernel
+from bitlathe_gptq._sweep import Sweep
 
 
 def solve(
@@ -28,54 +32,68 @@ def solve(
     block_size: int = 128,
 ) -> dict[str, QuantizedWeight]:
     """Quantize `targets`, which are laid out as `stack_weights(groups)` is."""
-    members = defaultdict(list)
+    positions_by_scheme = defaultdict(list)
     for position, layer in enumerate(groups[0]):
-        members[layer.scheme].append(position)
+        positions_by_scheme[layer.scheme].append(position)
     parts = targets.split([len(layer.weight) for layer in groups[0]], 1)
-    results = {}
-    for scheme, positions in members.items():
-        rows = targets if len(members) == 1 else torch.cat([parts[p] for p in positions], 1)
-        regrouped = regroup and scheme.group_size != -1
-        # Rows are independent, so each process takes some.
-        work = partial(_solve_rows, block, factor, scheme, regrouped, block_size)
-        shares = block.map(work, rows.chunk(block.processes, 1))
-        codes, scales, zeros = (torch.cat([share[n] for share in shares], 1) for n in range(3))
-        for item, group in enumerate(groups):
-            index, stop = shares[0][3][item] if regrouped else None, 0
-            for layer in (group[position] for position in positions):
-                own = item, slice(stop, stop := stop + len(layer.weight))
-                grid = Grid(scales[own], zeros[own])
-                results[layer.name] = QuantizedWeight(codes[own], grid, scheme, index)
+    results: dict[str, QuantizedWeight] = {}
+    for positions in positions_by_scheme.values():
+        alike = [[group[position] for position in positions] for group in groups]
+        rows = targets
+        if len(positions_by_scheme) > 1:
+            rows = torch.cat([parts[position] for position in positions], 1)
+        results |= _solve_alike(block, alike, rows, factor, regroup, block_size)
     return results
 
 
-def _solve_rows(
-    block: Block, factor: Factor, scheme: Scheme, regroup: bool, block_size: int, targets: Tensor
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The codes, scales, zero points and group indices."""
-    grids, indices = _choose_grids(block, targets, factor, scheme, regroup)
-    codes = factor.restore(_sweep(block, targets, grids, indices, factor, scheme, block_size))
-    scales, zeros = torch.stack([g.scales for g in grids]), torch.stack([g.zeros for g in grids])
-    return codes, scales, zeros, indices
+def _solve_alike(
+    block: Block,
+    groups: Sequence[Sequence[Layer]],
+    targets: Tensor,
+    factor: Factor,
+    regroup: bool,
+    block_size: int,
+) -> dict[str, QuantizedWeight]:
+    """`solve` for layers of one scheme."""
+    scheme, heights = groups[0][0].scheme, [len(layer.weight) for layer in groups[0]]
+    regroup = regroup and scheme.group_size != WHOLE_ROW
+    grids = _choose_grids(block, groups, targets, factor, regroup)
+    stacked = [Grid.cat([grids[layer.name] for layer in group]) for group in groups]
+
+    columns = torch.arange(targets.shape[2], device=targets.device)
+    runs = columns // scheme.group_width(len(columns))
+    indices = runs[factor.order.flip(1).argsort(1)] if regroup else runs.expand_as(factor.order)
+
+    # Once the grids are chosen, rows are independent, so each process takes some.
+    chunks = torch.arange(sum(heights)).chunk(block.processes)
+    shares = [slice(int(chunk[0]), int(chunk[-1]) + 1) for chunk in chunks]
+    sweep_rows = partial(_sweep, block, targets, stacked, indices, factor, scheme, block_size)
+    codes = torch.cat(block.map(sweep_rows, shares), 1)
+
+    results = {}
+    for group, stacked_codes, index in zip(groups, codes, indices, strict=True):
+        for layer, own in zip(group, stacked_codes.split(heights), strict=True):
+            grid = grids[layer.name]
+            results[layer.name] = QuantizedWeight(own, grid, scheme, index if regroup else None)
+    return results
 
 
 def _choose_grids(
-    block: Block, targets: Tensor, factor: Factor, scheme: Scheme, regroup: bool
-) -> tuple[list[Grid], Tensor]:
-    """Each matrix's grid, and the group of each of its columns."""
-    columns = torch.arange(targets.shape[2], device=targets.device)
-    runs = columns // scheme.group_width(len(columns))
-    grids, indices = [], []
-    for target, order, lower in zip(targets, factor.order, factor.lower, strict=True):
-        importance = lower.diagonal().square()
-        if regroup:
-            visited = order.flip(0)
-            grids.append(block.observe(target[:, visited], scheme, importance.flip(0)))
-            indices.append(runs[visited.argsort()])
+    block: Block, groups: Sequence[Sequence[Layer]], targets: Tensor, factor: Factor, regroup: bool
+) -> dict[str, Grid]:
+    weights, importance = {}, {}
+    for group, target, order, lower in zip(
+        groups, targets, factor.order, factor.lower, strict=True
+    ):
+        squares = lower.diagonal().square()
+        if regroup:  # a group is then a run of columns in the order of their visits
+            target, squares = target[:, order.flip(0)], squares.flip(0)
         else:
-            grids.append(block.observe(target, scheme, importance[order.argsort()]))
-            indices.append(runs)
-    return grids, torch.stack(indices)
+            squares = squares[order.argsort()]
+        parts = target.split([len(layer.weight) for layer in group])
+        for layer, part in zip(group, parts, strict=True):
+            weights[layer.name], importance[layer.name] = part, squares
+    return block.observe_layers(weights, importance)
 
 
 def _sweep(
@@ -86,17 +104,13 @@ def _sweep(
     factor: Factor,
     scheme: Scheme,
     block_size: int,
+    rows: slice,
 ) -> Tensor:
-    errors = factor.arrange(targets)
-    sweep = Sweep(
-        errors=errors,
-        codes=torch.empty_like(errors, dtype=torch.uint8),
-        scales=torch.stack([grid.scales.T for grid in grids]).contiguous(),
-        zeros=torch.stack([grid.zeros.T for grid in grids]).float().contiguous(),
-        groups=indices.gather(1, factor.order),
-        max_code=scheme.max_code,
-    )
-    kernel = choose_kernel(block)
+    """The codes of some rows of every matrix."""
+    errors = factor.arrange(targets[:, rows])
+    own_grids = [grid.map(itemgetter(rows)) for grid in grids]
+    sweep = Sweep.start(errors, own_grids, indices.gather(1, factor.order), scheme)
+    kernel = choose_kernel(block.device)
     pivots = factor.lower.diagonal(dim1=1, dim2=2)
     for stop in range(errors.shape[1], 0, -block_size):
         start = max(stop - block_size, 0)
@@ -105,4 +119,4 @@ def _sweep(
         # All earlier errors arrive in one product. The kernel adds those from within the run.
         values = torch.baddbmm(errors[:, start:stop], outside.mT, errors[:, stop:])
         kernel(sweep, values, inside.contiguous(), start)
-    return sweep.codes
+    return factor.restore(sweep.codes)

@@ -1,6 +1,6 @@
 from pydantic import Field
 
-from bitlathe.manifest import AlgorithmManifest, Options
+from bitlathe.manifest import GRID_FEATURES, AlgorithmManifest, Options
 
 
 class LatheOptions(Options):
@@ -20,4 +20,5 @@ MANIFEST = AlgorithmManifest(
     options=LatheOptions,
     calibration="reference",
     observer="mse",
+    features=GRID_FEATURES,
 )

@@ -18,7 +18,7 @@ from bitlathe_lathe import LatheOptions
 
 __all__ = ["solve_block"]
 
-# Other text departs most from the calibration data in the busy columns, so they are damped more.
+# Other text departs most from the calibration data where inputs are large, so damp those more.
 _DAMPING_SKEW = 0.5
 
 

@@ -1,4 +1,4 @@
-from bitlathe.manifest import AlgorithmManifest
+from bitlathe.manifest import GRID_FEATURES, AlgorithmManifest
 
 MANIFEST = AlgorithmManifest(
     api_version=1,
@@ -6,4 +6,5 @@ MANIFEST = AlgorithmManifest(
     implementation="bitlathe_rtn._algorithm:RoundToNearest",
     calibration="none",
     observer="minmax",
+    features=GRID_FEATURES,
 )

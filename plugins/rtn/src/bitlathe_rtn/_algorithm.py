@@ -11,9 +11,8 @@ class RoundToNearest:
 
     @hookimpl
     def bitlathe_quantize_block(self, block: Block) -> dict[str, QuantizedWeight]:
+        grids = block.observe_layers({name: layer.weight for name, layer in block.layers.items()})
         return {
-            name: QuantizedWeight.nearest(
-                layer.weight, block.observe(layer.weight, layer.scheme), layer.scheme
-            )
+            name: QuantizedWeight.nearest(layer.weight, grids[name], layer.scheme)
             for name, layer in block.layers.items()
         }

@@ -1,0 +1,96 @@
+"""Let steps tune the grids of the whole quantized model, with its codes fixed."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import lru_cache, partial
+
+import torch
+from torch import Tensor
+
+from bitlathe import contracts, hooks
+from bitlathe._engine.block import LoadedBlock
+from bitlathe._engine.network import Loss, Network
+from bitlathe._engine.runner import ReadUnit
+from bitlathe._model.folding import fold, round_folded
+from bitlathe._plan.blocks import BlockResult, seed_for
+from bitlathe._plan.schedule import Schedule
+from bitlathe._plugins.selection import Plugins
+from bitlathe._plugins.validation import grids_fault
+from bitlathe.contracts import Block, Grid, QuantizedWeight
+from bitlathe.errors import PluginError
+
+
+@torch.no_grad()
+def tune_model(
+    network: Network, schedule: Schedule, plugins: Plugins, blocks: Mapping[str, BlockResult]
+) -> dict[str, Grid]:
+    grids = {
+        name: weight.grid for block in blocks.values() for name, weight in block.weights.items()
+    }
+    schemes = dict(schedule.plan.quantized)
+    for step in plugins.steps_with(hooks.bitlathe_tune_model):
+        whole = _WholeModel(network, schedule, plugins, blocks)
+        with network:
+            tuned = step.call(hooks.bitlathe_tune_model, network=whole, grids=dict(grids)) or {}
+        if unknown := tuned.keys() - grids.keys():
+            raise PluginError(f"The {step.selected[0]} failed: {min(unknown)} is not quantized.")
+        grids |= tuned
+        if fault := grids_fault(grids, schemes, whole.limits):
+            raise PluginError(f"The {step.selected[0]} failed: its result for {fault}.")
+        grids = {name: grid.to("cpu").map(Tensor.detach) for name, grid in grids.items()}
+    return grids
+
+
+class _WholeModel(contracts.Network):
+    def __init__(
+        self,
+        network: Network,
+        schedule: Schedule,
+        plugins: Plugins,
+        blocks: Mapping[str, BlockResult],
+    ) -> None:
+        self._network, self._plugins = network, plugins
+        self._plans = {plan.name: plan for plan in schedule.blocks}
+        self._block = lru_cache(1)(blocks.__getitem__)
+        self.batch_count = max(network.world.gather(len(network.batches)))
+        self.limits = schedule.blocks[0].limits
+        seed = seed_for(schedule.plan.recipe.seed, len(schedule.blocks))
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def quantized(self, layer: str) -> QuantizedWeight:
+        unit = self._network.model.layout.layers[layer].block or layer
+        return self._block(unit).weights[layer]
+
+    def forward(self, grids: Mapping[str, Grid] | None = None) -> Iterator[Tensor]:
+        return self._network.forward(self._reader(grids))
+
+    def backward(
+        self, loss: Loss, grids: Mapping[str, Grid] | None = None
+    ) -> Iterator[tuple[Block, Callable[[int], dict[str, Tensor]]]]:
+        for gradients in self._network.backward(loss, self._reader(grids)):
+            plan = self._plans[gradients.visit.name]
+            with LoadedBlock(gradients.visit, plan, self._plugins) as block:
+                weights = {name: layer.weight for name, layer in block.layers.items()}
+                yield block, partial(gradients.of_weights, weights)
+            del block, weights, gradients  # before the next block is loaded
+
+    def total(self, value: float) -> float:
+        return sum(self._network.world.gather(float(value)))
+
+    def _reader(self, grids: Mapping[str, Grid] | None) -> ReadUnit | None:
+        return None if grids is None else partial(self._read_quantized, grids)
+
+    def _read_quantized(self, grids: Mapping[str, Grid], unit: str | None) -> dict[str, Tensor]:
+        model = self._network.model
+        parameters = model.read_unit(unit)
+        if unit not in self._plans:
+            return parameters
+        result = self._block(unit)
+        fold(parameters, model.layout, result.rescalings)
+        round_folded(parameters, model, result.rescalings)
+        parameters |= {name: vector.float() for name, vector in result.floats.items()}
+        for name, weight in result.weights.items():
+            weight = replace(weight, grid=grids.get(name, weight.grid).to("cpu"))
+            slot = model.layout.layers[name].weight
+            slot.view(parameters[slot.parameter]).copy_(weight.dequantize())
+        return parameters

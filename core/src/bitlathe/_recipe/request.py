@@ -1,0 +1,250 @@
+"""Merge the user's flags, a recipe file and the defaults, and select the plugins."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bitlathe._model.files import Access, Location, ModelFiles
+from bitlathe._plugins.discovery import PASSING_KINDS, RESERVED_OPTIONS, Catalog, Plugin
+from bitlathe._plugins.selection import Plugins, always_on
+from bitlathe._recipe.files import locate_recipe, read_recipe
+from bitlathe._recipe.options import (
+    default_algorithm,
+    refuse_stray_options,
+    resolve_options,
+    resolve_step,
+    written_for,
+)
+from bitlathe._recipe.overrides import (
+    DATASET_FIELDS,
+    describe_dataset,
+    expand_preset,
+    override,
+    type_defaults,
+)
+from bitlathe._recipe.places import recall
+from bitlathe._recipe.record import PYTHON_DATA, Provenance
+from bitlathe._recipe.settings import DEFAULT_ALLOCATOR, DEFAULT_FORMAT, Settings
+from bitlathe._support.text import flag
+from bitlathe.contracts import DataSource, Reading, Recipe
+from bitlathe.errors import DataError, RecipeError
+from bitlathe.manifest import Capabilities
+
+_STREAMS = {"none": 0, "inputs": 1, "reference": 2}
+_CALIBRATION_FLAGS = (
+    *DATASET_FIELDS,
+    *("nsamples", "seqlen", "batch_size", "offload_activations", "effort", "max_memory"),
+)
+# `steps` is Python's word for the repeated flag.
+_KEYWORDS = {*Settings.model_fields, "steps"}
+
+
+@dataclass(frozen=True)
+class Request:
+    """All that the user asked for, with the plugins that it selects."""
+
+    catalog: Catalog
+    settings: Settings
+    recipe: Recipe
+    algorithm: Plugin
+    starter: Plugin | None
+    """The algorithm whose results `algorithm` refines."""
+    packers: list[Plugin]
+    helpers: list[Plugin]
+    """The observer, the adapters, the listeners, and the allocator if there is a budget."""
+    options: dict[str, Any]
+    """The options of all but the steps. The recipe keeps those that decide the weights."""
+    notes: list[str]
+    repeats: Provenance | None
+    """The earlier run whose record is the recipe."""
+    recipe_file: Path | None
+
+    @property
+    def companions(self) -> list[Plugin]:
+        steps = [self.catalog.get("step", step.name) for step in self.recipe.steps]
+        return [*steps, *filter(None, [self.starter])]
+
+    @property
+    def streams(self) -> int:
+        """How many copies of the calibration data go through the model: quantized, then float."""
+        return max(_STREAMS[p.manifest.calibration] for p in (self.algorithm, *self.companions))
+
+    @property
+    def needs_data(self) -> bool:
+        return self.streams > 0 or self.settings.has_budget
+
+    @property
+    def grid_plugins(self) -> list[Plugin]:
+        """Those that may make or judge a grid. A step without data only rewrites floats."""
+        helpers = [p for p in self.helpers if p.kind in ("observer", "allocator")]
+        others = [
+            p for p in self.companions if p.kind != "step" or p.manifest.calibration != "none"
+        ]
+        return [self.algorithm, *others, *helpers]
+
+    @property
+    def formats(self) -> list[Capabilities]:
+        return [packer.capabilities(self.options) for packer in self.packers]
+
+    @property
+    def data(self) -> DataSource:
+        recipe, source = self.recipe, self.settings.dataset
+        if source is None:
+            source = self._recorded_data()
+        return DataSource(
+            source, recipe.dataset_config, recipe.dataset_split, recipe.dataset_column
+        )
+
+    @property
+    def inputs(self) -> list[Path]:
+        """The user's own files that the run reads."""
+        dataset = self.recipe.dataset
+        return [Path(path) for path in (self.recipe_file, dataset) if path and os.path.exists(path)]
+
+    def files(self, model: Location) -> ModelFiles:
+        settings, revision = self.settings, self.settings.revision
+        # A record that is repeated pins the commit of its own Hub model.
+        if self.repeats and self.repeats.source == str(model) and not os.path.exists(model):
+            revision = revision or self.repeats.revision
+        return ModelFiles(model, Access(settings.trust_remote_code, settings.disable), revision)
+
+    def load_plugins(self, listeners: Sequence[object] | None) -> Plugins:
+        """With None, no listener takes part, since one process speaks for a run."""
+        helpers = [p for p in self.helpers if listeners is not None or p.kind != "listener"]
+        options = [*(step.options for step in self.recipe.steps), self.options]
+        companions = [Plugins([p], own) for p, own in zip(self.companions, options, strict=False)]
+        selected = [self.algorithm, self.packers[0], *helpers]
+        return Plugins(selected, self.options, listeners or (), companions)
+
+    def _recorded_data(self) -> str | None:
+        name = self.recipe.dataset
+        if name == PYTHON_DATA:
+            raise DataError("The recipe's data was given in Python: pass it again as the dataset.")
+        if self.repeats and name and name.startswith(("./", "/")) and not os.path.exists(name):
+            raise DataError(f"The recipe's data, {name}, is not here: pass it as --dataset.")
+        return name
+
+
+def make_request(keywords: Mapping[str, Any], catalog: Catalog) -> Request:
+    given = {name: value for name, value in keywords.items() if value is not None}
+    # A flag that the core gained after a plugin was written gives way to that plugin's option.
+    installed = {name for plugin in catalog.with_flags() for name in plugin.option_names}
+    if disputed := (_KEYWORDS - RESERVED_OPTIONS) & installed & given.keys():
+        undisputed = {name: given[name] for name in given.keys() - disputed}
+        plain = _request(undisputed, _KEYWORDS, catalog)
+        selected = [plain.algorithm, *plain.packers, *plain.helpers]
+        disputed &= {name for plugin in selected for name in plugin.option_names}
+    request = _request(given, _KEYWORDS - disputed, catalog)
+    for name in () if request.needs_data else _CALIBRATION_FLAGS:
+        if getattr(request.settings, name) is not None:
+            algorithm = request.algorithm
+            raise RecipeError(f"The {algorithm} uses no data, so {flag(name)} has no effect.")
+    return request
+
+
+def _request(given: Mapping[str, Any], own: set[str], catalog: Catalog) -> Request:
+    options = {name: value for name, value in given.items() if name not in own}
+    settings = _settings({name: value for name, value in given.items() if name in own})
+    reading, repeats, recipe_file = _read(settings.recipe, catalog)
+    stored, notes = reading.recipe, list(reading.notes)
+    if repeats and stored.dataset and (places := recall(stored.dataset, repeats.data_digest)):
+        stored = stored.model_copy(update={"dataset": describe_dataset(places[0])})
+
+    name = settings.algo or stored.algorithm or default_algorithm(settings, options, catalog)
+    algorithm = catalog.get("algorithm", name)
+    preset = algorithm.manifest.efforts.get(settings.effort, {})
+    resolved = resolve_options(algorithm, stored, {**preset, **options})
+    is_recipes_own = algorithm.name == stored.algorithm
+    start = settings.start or (stored.start if is_recipes_own else None)
+    starter = _starter(algorithm, start, resolved, catalog)
+    if starter:
+        if is_recipes_own and not stored.start:
+            implied = algorithm.manifest.starts_from(algorithm.options(stored.options))
+            stored = stored.model_copy(update={"start": implied})
+        resolved = _starter_options(starter, stored, options) | resolved
+
+    packers = catalog.packers(settings.format or stored.format or DEFAULT_FORMAT)
+    helpers = _helpers(settings, stored, starter or algorithm, resolved, catalog)
+    passing: dict[str, Any] = {}
+    for plugin in [*packers, *helpers]:
+        owner = passing if plugin.kind in PASSING_KINDS else resolved
+        owner |= resolve_options(plugin, stored, options)
+    selected = [algorithm, *filter(None, [starter]), *packers, *helpers]
+    refuse_stray_options(options, catalog, selected)
+    taken = {name for plugin in selected for name in written_for(plugin, stored)}
+    if dropped := sorted(stored.options.keys() - taken):
+        notes.append(f"These options of the recipe are for other plugins: {', '.join(dropped)}.")
+
+    steps = stored.steps if settings.step is None else settings.step
+    fields = override(stored, settings) | {
+        "algorithm": algorithm.name,
+        "start": start,
+        "observer": helpers[0].name,
+        "format": ",".join(packer.name for packer in packers),
+        "options": resolved,
+        "steps": [resolve_step(step, catalog) for step in steps],
+        **type_defaults(settings, stored, packers[0].capabilities(resolved)),
+    }
+    return Request(
+        catalog=catalog,
+        settings=settings,
+        recipe=Recipe.parse(fields, "Option"),
+        algorithm=algorithm,
+        starter=starter,
+        packers=packers,
+        helpers=helpers,
+        options=passing | resolved,
+        notes=notes,
+        repeats=repeats,
+        recipe_file=recipe_file,
+    )
+
+
+def _settings(given: dict[str, Any]) -> Settings:
+    if "steps" in given and "step" not in given:
+        given["step"] = given.pop("steps")
+    for name in ("ignore", "layer", "disable", "runtime", "step"):
+        if isinstance(given.get(name), str):
+            given[name] = [given[name]]
+    return expand_preset(Settings.parse(given, "Option"))
+
+
+def _read(source: Any, catalog: Catalog) -> tuple[Reading, Provenance | None, Path | None]:
+    if source is None:
+        return Reading(Recipe()), None, None
+    path = locate_recipe(str(source), catalog) if isinstance(source, str | os.PathLike) else None
+    return *read_recipe(path or source, catalog), path
+
+
+def _starter(
+    algorithm: Plugin, start: str | None, options: Mapping[str, Any], catalog: Catalog
+) -> Plugin | None:
+    if not (name := start or algorithm.manifest.starts_from(algorithm.options(options))):
+        return None
+    if "start" not in algorithm.manifest.features:
+        raise RecipeError(f"The {algorithm} refines no other's result, so --start has no effect.")
+    return catalog.get("algorithm", name)
+
+
+def _starter_options(starter: Plugin, stored: Recipe, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Only those that are not defaults, so that a warm start of release 0.1.0 resumes."""
+    options = starter.options(resolve_options(starter, stored, given))
+    if starter.manifest.starts_from(options) or starter.manifest.regroups(options):
+        raise RecipeError(f"With these options, the {starter} cannot be started from.")
+    return options.model_dump(mode="json", exclude_defaults=True)
+
+
+def _helpers(
+    settings: Settings, stored: Recipe, first: Plugin, options: Mapping[str, Any], catalog: Catalog
+) -> list[Plugin]:
+    """`first` is the algorithm that chooses the grids."""
+    default = first.manifest.observer
+    if callable(default):
+        default = default(first.options(options))
+    observer = catalog.get("observer", settings.observer or stored.observer or default)
+    helpers = [observer, *always_on(catalog, ("adapter", "listener"), settings.disable)]
+    if settings.has_budget:
+        helpers.append(catalog.get("allocator", settings.allocator or DEFAULT_ALLOCATOR))
+    return helpers
