@@ -1,14 +1,13 @@
 """Find the installed plugins' manifests. A broken one is recorded, never raised."""
 
-from collections import defaultdict
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
-from importlib.metadata import EntryPoint, entry_points
+from functools import lru_cache
+from importlib.metadata import EntryPoint, distribution, entry_points
 from pathlib import Path
 from typing import Any
-
-from stevedore.extension import Extension, ExtensionManager
 
 from bitlathe import manifest
 from bitlathe.errors import PluginError
@@ -69,24 +68,11 @@ class Plugin:
         return declared(self.options(values)) if callable(declared) else declared
 
 
-class _Manager(ExtensionManager[Any]):
-    def list_entry_points(self) -> list[EntryPoint]:
-        # stevedore's own cache drops each entry's distribution and can miss a quick reinstall.
-        return sorted(entry_points(group=self.namespace), key=lambda entry: entry.name)
-
-    def _load_one_plugin(self, ep: EntryPoint, *_: Any, **__: Any) -> Extension[Any]:
-        # Its failure callback would let AssertionError and SystemExit through.
-        try:
-            return Extension(ep.name, ep, ep.load(), None)
-        except (Exception, SystemExit) as error:
-            return Extension(ep.name, ep, error, None)  # type: ignore[arg-type]
-
-
 class Catalog:
     """Every installed plugin."""
 
     def __init__(self) -> None:
-        self.plugins = [plugin for kind in KINDS for plugin in _discover(kind)]
+        self.plugins = _discover()
 
     def of_kind(self, kind: str) -> list[Plugin]:
         return [plugin for plugin in self.plugins if plugin.kind == kind]
@@ -132,30 +118,49 @@ def _remedy(name: str, installed: Mapping[str, Plugin]) -> str:
     return f" Did you mean '{near[0]}'?" if near else ""
 
 
-def _discover(kind: str) -> list[Plugin]:
-    by_name = defaultdict(list)
-    for extension in _Manager(f"bitlathe.{kind}s"):
-        by_name[extension.name].append(extension)
+@lru_cache(1)
+def _entry_points(_import_path: object) -> dict[EntryPoint, str]:
+    """Ours, each with its distribution. Reading every package's metadata takes a while."""
+    everything = entry_points()
+    found = {}
+    for kind in KINDS:
+        for entry in everything.select(group=f"bitlathe.{kind}s"):
+            owner = f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.module
+            # A plugin installed by itself and in the bundle is one plugin: the entries are equal.
+            found[entry] = max(owner, found.get(entry, ""))
+    return found
+
+
+def _discover() -> list[Plugin]:
+    # Installing or removing a package changes its folder's time.
+    folders = [Path(folder) for folder in sys.path]
+    owners = _entry_points(tuple((f, f.stat().st_mtime_ns) for f in folders if f.exists()))
     plugins = []
-    for name, extensions in by_name.items():
-        # A plugin installed by itself and in the bundle is one plugin: both name the same object.
-        owners = {e.entry_point.value: e for e in sorted(extensions, key=_distribution)}
-        bundled = [
-            e.entry_point.value for e in extensions if _distribution(e).split()[0] == "bitlathe"
-        ]
-        for value, extension in owners.items():
-            fault = _fault(kind, extension.plugin)
-            if len(owners) > 1 and value not in bundled:
-                rivals = (_distribution(e) for e in owners.values() if e is not extension)
+    for kind in KINDS:
+        entries = [entry for entry in owners if entry.group == f"bitlathe.{kind}s"]
+        for entry in sorted(entries, key=lambda entry: (entry.name, owners[entry])):
+            loaded = _load(entry)
+            fault = _fault(kind, loaded)
+            rivals = [
+                owners[other] for other in entries if other.name == entry.name and other != entry
+            ]
+            if rivals and not _is_first_party(entry):
                 fault = f"{' and '.join(rivals)} uses this name too; uninstall one"
-            found = None if fault else extension.plugin
-            plugins.append(Plugin(kind, name, _distribution(extension), found, fault))
+            plugins.append(
+                Plugin(kind, entry.name, owners[entry], None if fault else loaded, fault)
+            )
     return plugins
 
 
-def _distribution(extension: Extension[Any]) -> str:
-    entry = extension.entry_point
-    return f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.module
+def _is_first_party(entry: EntryPoint) -> bool:
+    return entry in distribution("bitlathe").entry_points
+
+
+def _load(entry: EntryPoint) -> object:
+    try:
+        return entry.load()
+    except (Exception, SystemExit) as error:
+        return error
 
 
 def _fault(kind: str, loaded: object) -> str | None:
