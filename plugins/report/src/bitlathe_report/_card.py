@@ -32,6 +32,7 @@ def model_card(report: dict[str, Any], result: Result, source_card: Path | None)
         "\n## Recipe\n",
         *(f"- {count} layers: {scheme}" for scheme, count in schemes.most_common()),
         f"- Algorithm: {_code(recipe['algorithm']) if recipe['algorithm'] else 'not recorded'}",
+        *(f"- Step: {_code(step['name'])}" for step in recipe["steps"]),
         *([f"- Options: {_code(options)}"] if options else []),
     ]
     if tokens := report["calibration_tokens"]:
