@@ -184,7 +184,7 @@ def test_quotes_in_a_tsv(save):
         ("a.json", '[{"text": "a",}]', "line 1: .*a comma too many"),
         ("a.json", '```json\n["a"]\n```\n', "line 3: .*Markdown fence"),
         ("a.json", "[" * 5000, "nested too deeply"),
-        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}')[:-9], "ended before"),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}', mtime=0)[:-9], "ended before"),
         ("a.txt", "é".encode() * 50_000 + b"\xe9 ", "save it as UTF-8"),
     ],
     ids=lambda value: str(value)[:20],
