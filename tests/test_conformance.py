@@ -80,7 +80,7 @@ def test_first_party_plugins(plugin):
         ("algorithm", NOISE, "it does about as well", "its KL is"),
         ("algorithm", "layer.weight.mul_(2)", "it does about as well", "original weight"),
         ("algorithm", "result.codes[0].random_(16)", "it resumes", "bytes differ"),
-        ("observer", "GridLimits().cover(low, high, scheme)", "its grids", "not rounded"),
+        ("observer", "GridLimits().cover(low, high, scheme)", "its grids", "negative scales"),
         ("observer", "limits.cover(4 * low, 4 * high, scheme)", "its grids", "times min-max"),
         ("packer", "bits=(4, 8)", "every declared", "8 bit.* does not unpack"),
         ("packer", "group_index=True", "every declared", "does not unpack"),

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("outsiders")
 DATA = {"dataset": tiny.token_rows(64), "nsamples": 64, "seqlen": 48, "batch_size": 16}
 
 
-@pytest.mark.parametrize("name", ["hqq", "codebook", "balance", "descent", "tiled"])
+@pytest.mark.parametrize("name", ["hqq", "codebook", "balance", "distill", "descent", "tiled"])
 def test_it_conforms(name):
     for check in checks(name).values():
         check()
@@ -50,3 +50,15 @@ def test_balancing_helps_where_a_few_inputs_are_large(own_llama, run):
 
     edit_tensors(own_llama, enlarge)
     assert divergence(run(own_llama, steps="balance", **DATA)) < 0.8 * divergence(run(own_llama))
+
+
+@pytest.mark.parametrize("number_type", ["affine", "fp8_tensor"])
+def test_distilling_lowers_the_divergence_on_its_data(number_type, llama, run):
+    options = {"format": "everything", "number_type": number_type}
+    outputs = [run(llama, **options), run(llama, steps="distill:passes=3", **options, **DATA)]
+    for result in outputs:  # or `evaluate` would skip the rows that calibration saw
+        (result.output / "bitlathe.json").unlink()
+    plain, tuned = bitlathe.compare(
+        [result.output for result in outputs], source=llama, dataset=DATA["dataset"], seqlen=48
+    )
+    assert tuned.kl_divergence < plain.kl_divergence

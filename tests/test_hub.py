@@ -5,7 +5,9 @@ import json
 import shutil
 import socket
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 from urllib.parse import urlparse
 
 import huggingface_hub
@@ -70,6 +72,8 @@ def hub(llama, tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", endpoint)
         monkeypatch.setattr("bitlathe._model.hub._BACKOFF", tenacity.wait_none())
+        hurried = SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None})
+        monkeypatch.setattr("huggingface_hub.utils._http.time", hurried)
         yield server
         server.shutdown()
 

@@ -120,10 +120,17 @@ def test_a_released_checkpoint_recipe_and_report(stored):
     old, new = (
         json.loads((f / "report.json").read_text()) for f in (Path("finished"), again.output)
     )
-    assert old.keys() <= new.keys() and old["recipe"].items() <= new["recipe"].items()
-    assert [layer["scheme"] for layer in old["layers"]] == [
-        layer["scheme"] for layer in new["layers"]
-    ]
+    assert old.keys() <= new.keys() and is_within(old["recipe"], new["recipe"])
+    assert is_within(*([layer["scheme"] for layer in report["layers"]] for report in (old, new)))
+
+
+def is_within(old, new):
+    """Whether `new` is `old` with only keys added."""
+    if isinstance(old, dict):
+        return all(key in new and is_within(value, new[key]) for key, value in old.items())
+    if isinstance(old, list):
+        return len(old) == len(new) and all(map(is_within, old, new))
+    return old == new
 
 
 def test_a_released_unfinished_run_resumes(stored):

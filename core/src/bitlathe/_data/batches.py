@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import groupby
+from textwrap import shorten
 from typing import Any
 
 import torch
@@ -136,8 +137,8 @@ def _load(auto_class: str, files: ModelFiles) -> Any:
                 files.folder, trust_remote_code=files.access.trust_remote_code
             )
     except Exception as error:
-        what, reason = auto_class.removeprefix("Auto").lower(), " ".join(str(error).split())
-        raise ModelError(f"Cannot load the {what} of {files.name}: {reason:.300}") from error
+        what, reason = auto_class.removeprefix("Auto").lower(), shorten(str(error), 300)
+        raise ModelError(f"Cannot load the {what} of {files.name}: {reason}") from error
 
 
 def stack(sequences: list[Batch], batch_size: int) -> list[Batch]:

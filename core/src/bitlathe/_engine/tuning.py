@@ -15,7 +15,7 @@ from bitlathe._model.folding import fold, round_folded
 from bitlathe._plan.blocks import BlockResult, seed_for
 from bitlathe._plan.schedule import Schedule
 from bitlathe._plugins.selection import Plugins
-from bitlathe._plugins.validation import grids_fault
+from bitlathe._plugins.validation import grids_fault, scale_sets
 from bitlathe.contracts import Block, Grid, QuantizedWeight
 from bitlathe.errors import PluginError
 
@@ -51,6 +51,7 @@ class _WholeModel(contracts.Network):
     ) -> None:
         self._network, self._plugins = network, plugins
         self._plans = {plan.name: plan for plan in schedule.blocks}
+        self._schemes = dict(schedule.plan.quantized)
         self._block = lru_cache(1)(blocks.__getitem__)
         self.batch_count = max(network.world.gather(len(network.batches)))
         self.limits = schedule.blocks[0].limits
@@ -73,6 +74,19 @@ class _WholeModel(contracts.Network):
                 weights = {name: layer.weight for name, layer in block.layers.items()}
                 yield block, partial(gradients.of_weights, weights)
             del block, weights, gradients  # before the next block is loaded
+
+    def share(self, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        schemes = {spec: scheme for spec, scheme in self._schemes.items() if spec.name in values}
+        shared: dict[str, Tensor] = {}
+        for members in scale_sets(schemes, self.limits):
+            names = [spec.name for spec in members]
+            rows = torch.cat([values[name] for name in names])
+            sums = self.limits.share(rows, schemes[members[0]], "sum")
+            shared |= zip(names, sums.split([spec.shape[0] for spec in members]), strict=True)
+        return shared
+
+    def note(self, message: str) -> None:
+        self._plugins.notice(message)
 
     def total(self, value: float) -> float:
         return sum(self._network.world.gather(float(value)))

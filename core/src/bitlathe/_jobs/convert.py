@@ -66,8 +66,8 @@ def convert(
             if block.name in finished:
                 continue
             result = BlockResult(block.name, {})
-            for spec in block.schemes:
-                weight = checkpoint.unpack(stored[spec])
+            for spec, scheme in block.schemes.items():
+                weight = replace(checkpoint.unpack(stored[spec]), scheme=scheme)
                 result.weights[spec.name] = _fitted(
                     spec.name, weight, limits, settings, result.record
                 )

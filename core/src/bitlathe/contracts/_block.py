@@ -170,5 +170,13 @@ class Network(ABC):
         """
 
     @abstractmethod
+    def share(self, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Sum each layer's [out, groups] over the rows and the fused layers that share a scale."""
+
+    @abstractmethod
+    def note(self, message: str) -> None:
+        """Tell the user of progress, or of a fallback."""
+
+    @abstractmethod
     def total(self, value: float) -> float:
         """The sum over the processes. Branch on such a total, so that they stay in step."""

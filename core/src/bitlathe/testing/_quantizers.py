@@ -1,7 +1,7 @@
 """Checks for the plugins that decide the weights: algorithms, observers and allocators."""
 
 import itertools
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -13,6 +13,7 @@ from bitlathe._plugins.selection import Plugins
 from bitlathe._plugins.validation import result_fault
 from bitlathe.contracts import Block, Grid, GridLimits, QuantizedWeight, Scheme
 from bitlathe.hooks import hookimpl
+from bitlathe.manifest import INTEGERS
 from bitlathe.testing._bench import Bench, contents, divergence, require
 from bitlathe.testing._packers import declared_schemes, fitting_width, scheme_options
 
@@ -76,21 +77,41 @@ def _it_works_on_experts(bench: Bench) -> None:
     _compare_with_rounding(bench, "mixtral", bits=4)
 
 
-def _it_serves_the_installed_number_types(bench: Bench) -> None:
+def _installed_types(bench: Bench) -> Iterator[tuple[int, dict[str, Any]]]:
+    """A model's width and a run's options, for each set of features that the plugin claims."""
+    seen = {(INTEGERS.features, INTEGERS.shared_by_fused)}
     for packer in bench.catalog.working("packer"):
         able = packer.capabilities({})
         for kind in able.number_types:
-            if kind.features and kind.features <= bench.plugin.manifest.features:
-                scheme = next(declared_schemes(replace(able, number_types=(kind,))))
-                options = {"format": packer.name, **scheme_options(scheme)}
-                _compare_with_rounding(bench, "llama", fitting_width(able), **options)
+            traits = kind.features, kind.shared_by_fused
+            if traits not in seen and kind.features <= bench.plugin.manifest.features:
+                seen.add(traits)
+                own = replace(able, number_types=(kind,))
+                options = scheme_options(next(declared_schemes(own)))
+                yield fitting_width(own), {"format": packer.name, **options}
+
+
+def _it_serves_the_installed_number_types(bench: Bench) -> None:
+    for width, options in _installed_types(bench):
+        _compare_with_rounding(bench, "llama", width, **options)
+
+
+def _compare_with_no_step(bench: Bench, family: str, width: int = 64, **options: Any) -> None:
+    model = bench.model(family, width)
+    own = divergence(bench.quantize(model, **options))
+    plain = divergence(bench.quantize(model, steps=[], **options))
+    case = f"on {family} with {options}" if options else f"on {family}"
+    require(own < _SLACK * plain, f"{case} its KL is {own:.3g}, and {plain:.3g} without")
 
 
 def _it_does_no_harm(bench: Bench) -> None:
     for family in ("llama", "mixtral"):
-        model = bench.model(family)
-        own, plain = divergence(bench.quantize(model)), divergence(bench.quantize(model, steps=[]))
-        require(own < _SLACK * plain, f"on {family} its KL is {own:.3g}, and {plain:.3g} without")
+        _compare_with_no_step(bench, family)
+
+
+def _it_harms_no_installed_number_type(bench: Bench) -> None:
+    for width, options in _installed_types(bench):
+        _compare_with_no_step(bench, "llama", width, **options)
 
 
 def _it_resumes_to_the_same_bytes(bench: Bench) -> None:
@@ -155,5 +176,5 @@ OBSERVER = [
     _it_serves_a_whole_run,
     _it_serves_the_installed_number_types,
 ]
-STEP = [_it_does_no_harm, _it_resumes_to_the_same_bytes]
+STEP = [_it_does_no_harm, _it_harms_no_installed_number_type, _it_resumes_to_the_same_bytes]
 ALLOCATOR = [_it_spends_a_budget_well]

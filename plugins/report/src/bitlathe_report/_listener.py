@@ -66,8 +66,9 @@ class Report:
             )
         except bitlathe.BitlatheError as error:
             # Hours of work must not hang on a figure that `eval` can supply later.
-            reason = str(error).rstrip(".")
-            warnings.warn(f"The report has no held-out quality: {reason}.", stacklevel=1)
+            reason = str(error).replace(str(folder), str(result.output)).rstrip(".")
+            advice = "--report-samples 0 skips the scoring"
+            warnings.warn(f"The report has no held-out quality: {reason}. {advice}.", stacklevel=1)
             return None, f"scoring failed with a {type(error).__name__}"
         return quality, None
 
