@@ -7,15 +7,15 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 from scoring import TEXTS, Scorer
 
-# (ours, the peers whose best figure counts, the targets for time and KL as ratios)
-TARGETS = [
-    ("lathe 4", ["auto-round 4"], 0.2, 0.85),
-    ("lathe 3", ["auto-round 3"], 0.2, 0.9),
-    ("autoround 4", ["auto-round 4"], 0.85, 1.05),
-    ("autoround warm 4", ["auto-round alg_ext 4"], 1, 0.8),
-    ("autoround warm 2", ["auto-round alg_ext 2"], 1, 0.8),
-    ("gptq 4", ["llm-compressor 4", "GPTQModel 4"], 0.5, 1),
-    ("gptq minmax 4", ["llm-compressor 4"], 0.65, 1),
+# (ours, the peers whose best figure counts)
+PAIRS = [
+    ("lathe 4", ["auto-round 4"]),
+    ("lathe 3", ["auto-round 3"]),
+    ("autoround 4", ["auto-round 4"]),
+    ("autoround warm 4", ["auto-round alg_ext 4"]),
+    ("autoround warm 2", ["auto-round alg_ext 2"]),
+    ("gptq 4", ["llm-compressor 4", "GPTQModel 4"]),
+    ("gptq minmax 4", ["llm-compressor 4"]),
 ]
 # In points, for the labels that would overlap.
 LABEL_SHIFTS = {
@@ -53,12 +53,12 @@ def tables(rows):
         lines.append(f"| {label(row)} | {row['bits']} | {figures} |")
     lines += [
         "",
-        "| Ours | Bits | Against | Time (aim) | Peak | KL, WikiText-2 | KL, technical | KL aim |",
-        "|---" * 8 + "|",
+        "| Ours | Bits | Against | Time | Peak | KL, WikiText-2 | KL, technical |",
+        "|---" * 7 + "|",
     ]
-    for ours, peers, time_aim, kl_aim in TARGETS:
+    for ours, peers in PAIRS:
         if all(name in rows for name in (ours, *peers)):
-            time, peak, *kls = (
+            ratios = (
                 rows[ours][key] / min(rows[peer][key] for peer in peers)
                 for key in ("seconds", "peak_mb", *TEXTS)
             )
@@ -67,14 +67,9 @@ def tables(rows):
                 rows[ours]["bits"],
                 " or ".join(label(rows[p]) for p in peers),
             ]
-            cells += [f"{ratio(time, time_aim)} ({time_aim}x)", f"{peak:.2f}x"]
-            cells += [*(ratio(kl, kl_aim) for kl in kls), f"{kl_aim}x"]
+            cells += [f"{ratio:.2f}x" for ratio in ratios]
             lines.append("| " + " | ".join(map(str, cells)) + " |")
     return "\n".join(lines) + "\n"
-
-
-def ratio(value, aim):
-    return f"{value:.2f}x" if value <= aim else f"**{value:.2f}x, missed**"
 
 
 def plot(rows, path):

@@ -55,8 +55,14 @@ def load(request):
 
     call = request["call"].removesuffix(")") + ", output_loading_info=True)"
     model, info = eval(call, {}, Names())
+    inputs = {"input_ids": torch.tensor(request["input_ids"]), "use_cache": False}
     with torch.no_grad():
-        logits = model(input_ids=torch.tensor(request["input_ids"]), use_cache=False).logits
+        logits = model(**inputs).logits
+        if "dtype='bfloat16'" in call:
+            # Rounded activations magnify any difference, so 16-bit arithmetic would hide a fault.
+            model, _ = eval(call.replace("'bfloat16'", "'float32'"), {}, Names())
+            model.hf_quantizer.compressor.decompress_model(model)
+            logits = torch.nn.Module.float(model)(**inputs).logits
     return {"logits": logits.float().tolist(), "missing_keys": sorted(info["missing_keys"])}
 
 

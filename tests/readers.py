@@ -15,6 +15,9 @@ import tiny
 import torch
 
 import bitlathe
+from bitlathe._checkpoint.load import materialize
+from bitlathe._checkpoint.verify import open_to_run
+from bitlathe._model.files import Access
 
 ROOT = Path(__file__).resolve().parents[1]
 # With GPTQModel installed, auto-round would borrow its kernels; apart, they are two witnesses.
@@ -28,6 +31,8 @@ SYMPTOMS = {
     "cannot merge packed experts": _NO_EXPERTS,
     "cannot merge float experts": _NOT_MERGED,
     "one symmetric scheme for all experts": _NOT_MERGED,
+    "drops the global scale": "the logits are off by",
+    "cannot decode": f"{_NOT_MERGED}|{_NO_EXPERTS}|the logits are off by",
     "does not load a packed router": _NO_ROUTER,
     "does not replace layers of class": _NO_ROUTER,
     "packed output layer or router": rf"^missing keys: lm_head\.weight$|{_NO_ROUTER}",
@@ -44,6 +49,15 @@ SYMPTOMS = {
 
 def transformers_verdict(result):
     return next(runtime for runtime in result.plan.runtimes if runtime.name == "transformers")
+
+
+def expected_logits(output, ids, runtime):
+    """Ours, with the experts' inputs in float if the plan says that the runtime leaves them so."""
+    checkpoint = open_to_run(output, Access())
+    if "it leaves the experts' inputs in float" in runtime.remarks:
+        inputs = checkpoint.rounding.inputs
+        checkpoint.rounding.inputs = {k: site for k, site in inputs.items() if ".experts." not in k}
+    return materialize(checkpoint, torch.device("cpu"))(input_ids=ids).logits
 
 
 def llama_cpp(program, *words):
@@ -128,7 +142,7 @@ class Readers:
             return reply["error"][-1500:]
         if reply["missing_keys"]:
             return f"missing keys: {' '.join(reply['missing_keys'])}"
-        expected = bitlathe.load(result.output, device="cpu")(input_ids=ids).logits
+        expected = expected_logits(result.output, ids, runtime)
         errors = (torch.tensor(reply["logits"]) - expected).norm(dim=-1) / expected.norm(dim=-1)
         # Readers compute in 16 bits, which can flip a random router's choice for a few tokens.
         error = errors.quantile(0.75)

@@ -26,7 +26,7 @@ OPTIONS = {
     "budget": {"algo": "gptq", "target_bits": 4.5},
     "stranger": {"algo": "keeps_best"},
     "steps": {"algo": "gptq", "steps": ["balance", "retune:rounds=1"]},
-    "shared scales": {"algo": "gptq", "format": "everything", "number_type": "nvfp4"},
+    "shared scales": {"algo": "gptq", "scheme": "NVFP4", "kv_cache": "fp8_per_head"},
 }
 FAMILIES = ["llama", "qwen3_moe"]
 # It knows nothing of processes, and its control flow depends on the loss.

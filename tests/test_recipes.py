@@ -210,17 +210,17 @@ def test_both_spellings_of_a_multimodal_name(prefix, saved):
 @pytest.mark.parametrize(
     ("recipe", "cause"),
     [
-        (AUTO_ROUND | {"data_type": "mx_fp"}, "float types"),
-        (AUTO_ROUND | {"group_size": 0}, "group_size"),
-        (AUTO_ROUND | {"act_bits": 8}, "activations"),
-        (AUTO_ROUND | {"static_kv_dtype": "fp8"}, "static_kv_dtype"),
+        (AUTO_ROUND | {"data_type": "mx_fp", "bits": 6}, "weights in mx_fp at 6 bits"),
+        (AUTO_ROUND | {"group_size": -2}, "group_size"),
+        (AUTO_ROUND | {"act_bits": 4, "act_data_type": "mx_int"}, "activations in mx_int"),
+        (AUTO_ROUND | {"static_kv_dtype": "int4"}, "static_kv_dtype"),
         (AUTO_ROUND | {"transform_config": {"hadamard": 32}}, "transform_config"),
         (AUTO_ROUND | {"block_name_to_quantize": "decoder.layers"}, "nothing to quantize"),
         (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format"),
-        (modifier(scheme="W8A8"), "W8A8"),
-        (modifier(scheme="W4A16", kv_cache_scheme={"num_bits": 8}), "kv_cache_scheme"),
+        (modifier(scheme="LUTB"), "LUTB"),
+        (modifier(scheme="W4A16", kv_cache_scheme={"num_bits": 8}), "KV cache as static int8"),
         (modifier("AWQModifier", scheme="W4A16"), "no installed plugin provides AWQModifier"),
-        (modifier(config_groups={"g": group(["Linear"], group_size=None)}), "tensor"),
+        (modifier(config_groups={"g": group(["Linear"], dynamic=True)}), "at inference"),
         (
             modifier(config_groups={"g": group(["Linear"], block_structure=[8, 8])}),
             "block_structure",
@@ -232,10 +232,11 @@ def test_both_spellings_of_a_multimodal_name(prefix, saved):
         (
             modifier(
                 config_groups={
-                    "g": group(["Linear"], type="float") | {"input_activations": {"num_bits": 8}}
+                    "g": group(["Linear"], num_bits=5, type="float")
+                    | {"output_activations": {"a": 1}}
                 }
             ),
-            "activations.*float types",
+            "outputs.*5-bit numbers of type float",
         ),
         ({"per_channel": True, "reduce_range": True}, "not a config of any installed format"),
         ({"model_type": "llama"}, "not quantized"),

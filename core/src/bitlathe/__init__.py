@@ -1,6 +1,5 @@
 """A plugin-based post-training quantizer for language models."""
 
-import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -16,10 +15,4 @@ def __getattr__(name: str) -> Any:
     # The functions import torch, which `--help` and plugin manifests must not wait for.
     if name not in __all__:
         raise AttributeError(f"module 'bitlathe' has no attribute {name!r}")
-    collecting = gc.isenabled()
-    gc.disable()  # searching the growing modules for garbage takes a sixth of the import
-    try:
-        return getattr(import_module("bitlathe._api"), name)
-    finally:
-        if collecting:
-            gc.enable()
+    return getattr(import_module("bitlathe._api"), name)

@@ -6,7 +6,7 @@ An implementation may leave out arguments that it does not need, and must give t
 # mypy: disable-error-code="empty-body"
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pluggy
 from torch import Tensor
@@ -32,6 +32,7 @@ from bitlathe.contracts import (
     StoredTensors,
     TensorSpec,
 )
+from bitlathe.manifest import Activations
 
 __all__ = ["hookimpl"]
 
@@ -79,6 +80,17 @@ def bitlathe_observe(
     weight: Tensor, scheme: Scheme, limits: GridLimits, importance: Tensor | None
 ) -> Grid:
     """Choose a grid for `weight` [out, in]. `importance` [in] weighs each column's error."""
+
+
+@_hookspec(firstresult=True)
+def bitlathe_observe_range(
+    values: Tensor, counts: Tensor, scheme: Activations
+) -> tuple[float, float]:
+    """Choose the lowest and the highest activation that a static scale is to reach.
+
+    Calibration saw `counts[i]` activations within 2% of `values[i]`. The values ascend, and the
+    first and the last are the exact extremes.
+    """
 
 
 # Algorithms
@@ -208,6 +220,33 @@ def bitlathe_check_runtimes(plan: Plan, config: Mapping[str, Any]) -> list[Runti
 @_hookspec(firstresult=True)
 def bitlathe_count_splits(plan: Plan) -> list[int] | None:
     """Optional, and for adapters too. The numbers of GPUs that a server can split it over."""
+
+
+# Packers whose capabilities include activations
+
+
+@_hookspec(firstresult=True)
+def bitlathe_pack_range(
+    low: Tensor,
+    high: Tensor,
+    role: Literal["input", "key", "value"],
+    scheme: Activations,
+    limits: GridLimits,
+) -> dict[str, Tensor]:
+    """The tensors that store a static range, by suffix. Its ends are [heads], or else [1]."""
+
+
+@_hookspec(firstresult=True)
+def bitlathe_round_activations(
+    values: Tensor,
+    role: Literal["input", "key", "value"],
+    scheme: Activations,
+    stored: Mapping[str, Tensor],
+) -> Tensor:
+    """Round float32 `values` as a runtime does. `stored` is from above, or empty if dynamic.
+
+    Inputs are [..., channels]. Keys and values are [batch, heads, tokens, channels].
+    """
 
 
 # Packers whose manifest names a container

@@ -13,6 +13,7 @@ __all__ = [
     "GRID_FEATURES",
     "INTEGERS",
     "WHOLE_ROW",
+    "Activations",
     "AdapterManifest",
     "AlgorithmManifest",
     "AllocatorManifest",
@@ -23,6 +24,7 @@ __all__ = [
     "ObserverManifest",
     "Options",
     "PackerManifest",
+    "Preset",
     "StepManifest",
 ]
 
@@ -113,6 +115,9 @@ class NumberType:
     bits: tuple[int, ...] | None = None
     """The format's widths that it comes in. By default all, or for a table just enough."""
     group_sizes: tuple[int, ...] | None = None
+    outer_divides: bool = False
+    """Whether the second-level scale is stored as a float32 divisor. New ones are then powers of
+    two, whose reciprocals are exact."""
 
     def __post_init__(self) -> None:
         for table in filter(None, (self.levels, self.scale_levels, self.offset_levels)):
@@ -144,6 +149,40 @@ INTEGERS = NumberType(name="int")
 
 
 @dataclass(frozen=True, kw_only=True)
+class Activations:
+    """How a runtime rounds a layer's inputs, or the keys and values that it caches."""
+
+    bits: int
+    number_type: str = INTEGERS.name
+    """The packer's name for it. The packer also does the rounding."""
+    per: Literal["tensor", "head", "token", "group"] = "token"
+    """What shares a scale. A group is `group_size` channels of one token."""
+    group_size: int | None = None
+    symmetric: bool = True
+    static: bool = False
+    """Whether a scale comes from calibration. With groups, that is a second-level scale."""
+
+    def __str__(self) -> str:
+        kind = f"int{self.bits}" if self.number_type == INTEGERS.name else self.number_type
+        extent = f"in groups of {self.group_size}" if self.group_size else f"per {self.per}"
+        words = ["static" if self.static else "dynamic", *["asymmetric"] * (not self.symmetric)]
+        return " ".join([*words, kind, extent])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preset:
+    """A scheme that `--scheme` knows by name. None leaves a choice open."""
+
+    bits: int
+    group_size: int | None = None
+    symmetric: bool | None = True
+    number_type: str = INTEGERS.name
+    inputs: Activations | None = None
+    alternatives: tuple[str, ...] = ()
+    """Other presets that a size budget may give some layers in its place."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Capabilities:
     """What a format can hold."""
 
@@ -163,6 +202,9 @@ class Capabilities:
     """A layer's (output, input) widths must be multiples of these, or it stays in float."""
     number_types: tuple[NumberType, ...] = (INTEGERS,)
     """The first is the default."""
+    activations: bool = False
+    """Whether it can declare rounded inputs and a rounded KV cache. It then needs the hooks for
+    activations, and `write_config` refuses the kinds that it lacks."""
 
     def narrowed_to(self, number_type: str) -> "Capabilities | None":
         """What the format can hold in one number type, if it has that."""
@@ -193,8 +235,9 @@ class Manifest:
     """`module:Class`. It is imported only when selected, and called with the options."""
     options: type[Options] = Options
     features: frozenset[str] = frozenset()
-    """What it understands beyond release 0.1.0: any of `GRID_FEATURES`, and `start` for an
-    algorithm that refines `Block.start`. The plan refuses a run that needs more."""
+    """What it understands beyond release 0.1.0: any of `GRID_FEATURES`, `start` for an algorithm
+    that refines `Block.start`, and `ranges` for an observer of activations. The plan refuses a
+    run that needs more."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -233,6 +276,10 @@ class PackerManifest(Manifest):
     """Other tools' values of `--format` for it, in lower case, each with the flags it implies."""
     container: str | None = None
     """The file that holds the weights, if not safetensors. It needs the container hooks."""
+    presets: Mapping[str, Preset] = field(default_factory=dict)
+    """Values of `--scheme`, in upper case."""
+    kv_caches: Mapping[str, Activations] = field(default_factory=dict)
+    """Values of `--kv-cache`, in lower case."""
 
 
 @dataclass(frozen=True, kw_only=True)

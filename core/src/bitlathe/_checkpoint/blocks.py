@@ -25,6 +25,7 @@ class StoredBlocks:
         clock = Clock()
         for staging in self.stagings:
             staging.write_weights(result.name, result.weights)
+            staging.shards.write_all(result.ranges)
             staging.write_floats(result.name, result.floats)
         if self._rescales:
             path = self._workspace.rescalings(self._numbers[result.name])
@@ -39,7 +40,8 @@ class StoredBlocks:
         staging, path = self.stagings[0], self._workspace.rescalings(self._numbers[name])
         rescalings = journal.read_rescalings(path) if self._rescales else []
         weights, vectors = staging.read_weights(name), staging.read_vectors(name)
-        return BlockResult(name, weights, vectors, rescalings=rescalings)
+        ranges = staging.read_ranges(name)
+        return BlockResult(name, weights, vectors, rescalings=rescalings, ranges=ranges)
 
     def regrid(self, grids: Mapping[str, Grid]) -> None:
         """Put other grids under the codes. Safe to repeat after a crash."""

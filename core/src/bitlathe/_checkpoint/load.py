@@ -1,23 +1,30 @@
-"""A checkpoint as an ordinary transformers model, with its weights dequantized."""
+"""A checkpoint as an ordinary transformers model, with its weights dequantized.
 
+It rounds activations and the KV cache as a server would.
+"""
+
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import GenerationConfig
 
 from bitlathe._checkpoint.reader import Checkpoint
+from bitlathe._model.activations import Rounding
 from bitlathe._model.describe import tied_parameters
 from bitlathe._model.model import assign
 from bitlathe._model.skeleton import build_skeleton, quiet_transformers
+from bitlathe.contracts import LayerCall, Layout, Slot
 
 
 def materialize(
     checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | None = None
 ) -> Any:
     dtype = dtype or (torch.float32 if device.type == "cpu" else checkpoint.model.dtype)
-    # A fresh skeleton, because adapters have rewired the checkpoint's own.
-    model = build_skeleton(checkpoint.files, runnable=True)
+    model = _rounding_skeleton(checkpoint)
     parameters = dict(model.named_parameters(remove_duplicate=False))
     ties, stored = tied_parameters(model), checkpoint.model.layout.sources
     loaded: dict[str, torch.Tensor] = {}
@@ -35,3 +42,38 @@ def materialize(
     with suppress(OSError, ValueError), quiet_transformers():
         model.generation_config = GenerationConfig.from_pretrained(checkpoint.files.folder)
     return model.to(device)
+
+
+def _rounding_skeleton(checkpoint: Checkpoint) -> Any:
+    layout, rounding = checkpoint.model.layout, checkpoint.rounding
+    modules = [name for name in rounding.inputs if not layout.layers[name].is_expert]
+    if len(modules) == len(rounding.inputs):
+        # A fresh one, because adapters have rewired the checkpoint's own.
+        model = build_skeleton(checkpoint.files, runnable=True)
+    else:
+        # Only that rewiring shows each expert's inputs.
+        model = checkpoint.model.skeleton
+        checkpoint.model.layer_runner = partial(_run_experts, layout, rounding)
+    for name in modules:
+        hook = partial(_round_inputs, rounding, name)
+        model.get_submodule(name).register_forward_pre_hook(hook)
+    rounding.intercept_caches(model)  # and it stays open
+    return model
+
+
+def _round_inputs(rounding: Rounding, name: str, _module: Any, args: Any) -> Any:
+    return rounding.of_inputs(name, args[0]), *args[1:]
+
+
+def _run_experts(
+    layout: Layout, rounding: Rounding, calls: Sequence[LayerCall]
+) -> list[list[Tensor]]:
+    def part(slot: Slot) -> Tensor:
+        return slot.view(layout.model.get_parameter(slot.parameter))
+
+    def output(name: str, inputs: Tensor) -> Tensor:
+        spec = layout.layers[name]
+        bias = part(spec.bias) if spec.bias else None
+        return torch.nn.functional.linear(rounding.of_inputs(name, inputs), part(spec.weight), bias)
+
+    return [[output(name, call.inputs) for name in call.layers] for call in calls]

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from bitlathe import hooks
+from bitlathe._model.activations import as_a_runtime
 from bitlathe._model.files import Access, Location, ModelFiles
 from bitlathe._model.model import Model
 from bitlathe._model.skeleton import build_skeleton
 from bitlathe._plan.contents import PackedLayer
 from bitlathe._plan.schemes import declare_schemes
+from bitlathe._plan.sites import list_sites
 from bitlathe._plan.target import grid_limits
 from bitlathe._plugins.discovery import Catalog
 from bitlathe._plugins.selection import Plugins, always_on
@@ -93,6 +95,13 @@ class Checkpoint:
         """Layers that the config declares quantized although they are not packed."""
         self._match_layers(names, packed_specs)
 
+        packed_names = {layer.spec: layer.stored_name for layer in self.packed}
+        by_block = list_sites(self.plan, packed_names, self.plugins)
+        self.sites = [site for sites in by_block.values() for site in sites]
+        self.rounding = as_a_runtime(self.sites, self.files.read, self.plugins)
+        for name in (name for site in self.sites for name in site.stored_tensors):
+            self.model.tensors.pop(name, None)  # a conversion must not copy it as a float tensor
+
     def unpack(self, layer: PackedLayer) -> QuantizedWeight:
         names = {suffix: f"{layer.stored_name}.{suffix}" for suffix in layer.tensors}
         return self.plugins.call(
@@ -110,6 +119,10 @@ class Checkpoint:
             raise ModelError(f"{location} cannot be read: {error}") from None
         if reading is None:
             raise ModelError(f"The {self.packer} does not recognise the config of {location}.")
+        if not self.packer.has_kinds_of(reading.recipe):
+            raise ModelError(
+                f"The {self.packer} does not read the float types or activations of {location}."
+            )
         return reading
 
     def _open_weights(self, reading: Reading) -> set[str]:

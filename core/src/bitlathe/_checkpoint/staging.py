@@ -63,6 +63,10 @@ class Staging:
             weights[layer.spec.name] = unpack_layer(self.target, layer, tensors)
         return weights
 
+    def read_ranges(self, unit: str) -> dict[str, Tensor]:
+        sites = self.target.units[unit].sites
+        return {name: self.shards.read(name) for site in sites for name in site.stored_tensors}
+
     def read_vectors(self, unit: str) -> dict[str, Tensor]:
         sources = self._model.layout.sources
         return {name: self.shards.read(sources[name][0]) for name in self._model.vectors(unit)}

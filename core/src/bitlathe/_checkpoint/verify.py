@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from bitlathe import hooks
 from bitlathe._checkpoint.reader import Checkpoint
+from bitlathe._model.activations import Site
 from bitlathe._model.files import INDEX_FILE, Access, Location
 from bitlathe._plan.contents import PackedLayer
 from bitlathe._support.tensors import in_pieces, is_finite
@@ -24,6 +25,9 @@ def inspect(checkpoint: Checkpoint) -> Verification:
         if not _shape_fault(checkpoint, layer):
             for fault in _value_faults(checkpoint, layer):
                 faults[fault].append(layer.stored_name)
+    for site in checkpoint.sites:
+        if not _shape_fault(checkpoint, site) and not _has_usable_range(checkpoint, site):
+            faults["A static scale is zero, negative or not finite"].append(site.stored_name)
     stand_ins = {f"{layer.stored_name}.weight" for layer in checkpoint.packed}
     for key in {keys[0] for keys in checkpoint.model.layout.sources.values()} - stand_ins:
         if key in checkpoint.files.tensors and not _is_finite(checkpoint, key):
@@ -37,7 +41,7 @@ def inspect(checkpoint: Checkpoint) -> Verification:
     if checkpoint.strays:
         warnings.append(f"The model class does not load {some(sorted(checkpoint.strays))}.")
     runtimes = None
-    if plan.quantized and not problems:
+    if (plan.quantized or checkpoint.sites) and not problems:
         runtimes = checkpoint.plugins.call(
             hooks.bitlathe_check_runtimes, plan=plan, config=checkpoint.config
         )
@@ -48,7 +52,8 @@ def inspect(checkpoint: Checkpoint) -> Verification:
 
 def structural_problems(checkpoint: Checkpoint) -> list[str]:
     """What the headers alone show."""
-    misshapen = [f for layer in checkpoint.packed if (f := _shape_fault(checkpoint, layer))]
+    parts: list[PackedLayer | Site] = [*checkpoint.packed, *checkpoint.sites]
+    misshapen = [fault for part in parts if (fault := _shape_fault(checkpoint, part))]
     blamed = {checkpoint.model.layout.layers[n].weight.parameter for n in checkpoint.undeclared}
     found = {
         "Packed, but the config declares them float": checkpoint.undeclared,
@@ -75,15 +80,17 @@ def open_to_run(location: Location, access: Access) -> Checkpoint:
     return checkpoint
 
 
-def _shape_fault(checkpoint: Checkpoint, layer: PackedLayer) -> str | None:
-    for suffix, expected in layer.tensors.items():
-        name = f"{layer.stored_name}.{suffix}"
+def _shape_fault(checkpoint: Checkpoint, part: PackedLayer | Site) -> str | None:
+    for suffix, expected in part.tensors.items():
+        name = f"{part.stored_name}.{suffix}"
         found = checkpoint.files.tensors.get(name)
         if found is None:
             return f"{name} is missing"
-        # Readers cast scales to their own float type, so any will do.
-        floats = found.dtype.is_floating_point and expected.dtype.is_floating_point
-        if found.shape != expected.shape or not (floats or found.dtype == expected.dtype):
+        # Readers cast scales to their own float type, so any will do. 8-bit floats are codes.
+        types = found.dtype, expected.dtype
+        floats = all(dtype.is_floating_point and dtype.itemsize > 1 for dtype in types)
+        same_shape = (found.shape or (1,)) == (expected.shape or (1,))
+        if not (same_shape and (floats or found.dtype == expected.dtype)):
             return (
                 f"{name} is {found.dtype} {list(found.shape)} in place of "
                 f"{expected.dtype} {list(expected.shape)}"
@@ -92,7 +99,11 @@ def _shape_fault(checkpoint: Checkpoint, layer: PackedLayer) -> str | None:
 
 
 def _value_faults(checkpoint: Checkpoint, layer: PackedLayer) -> Iterator[str]:
-    weight, scheme = checkpoint.unpack(layer), layer.scheme
+    try:
+        weight, scheme = checkpoint.unpack(layer), layer.scheme
+    except ModelError as error:
+        yield str(error).rstrip(".")
+        return
     scales, zeros = weight.grid.scales, weight.grid.zeros
     if not is_finite(scales):
         yield "Scales are NaN or infinite"
@@ -105,6 +116,12 @@ def _value_faults(checkpoint: Checkpoint, layer: PackedLayer) -> Iterator[str]:
         yield "The group index is out of range"
     elif weight.group_index is not None and not checkpoint.plan.regroups:
         yield "Groups are reordered, which the config does not declare"
+
+
+def _has_usable_range(checkpoint: Checkpoint, site: Site) -> bool:
+    """Its float tensors are scales, and any others zero points."""
+    tensors = map(checkpoint.files.read, site.stored_tensors)
+    return all(is_finite(t) and bool(t.min() > 0) for t in tensors if t.is_floating_point())
 
 
 def _is_finite(checkpoint: Checkpoint, key: str) -> bool:

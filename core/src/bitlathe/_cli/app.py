@@ -11,7 +11,6 @@ from bitlathe._cli.flags import with_option_flags
 from bitlathe._cli.habits import translate_flags
 from bitlathe._plugins.discovery import KINDS, Catalog
 from bitlathe._recipe.settings import Settings
-from bitlathe._support.heap import reuse_freed_memory
 
 _EPILOG = "A switch is turned off by its --no- form, such as --no-signed-scales."
 
@@ -35,7 +34,6 @@ def build_app() -> typer.Typer:
 
 
 def run_app() -> None:
-    reuse_freed_memory()
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):

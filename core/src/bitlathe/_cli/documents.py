@@ -50,4 +50,7 @@ def of_quality(quality: Quality) -> dict[str, Any]:
 
 
 def of_runtimes(runtimes: list[Runtime]) -> list[dict[str, Any]]:
-    return [{"name": r.name, "loads": not r.refusal, "refusal": r.refusal} for r in runtimes]
+    return [
+        {"name": r.name, "loads": not r.refusal, "refusal": r.refusal, "remarks": r.remarks}
+        for r in runtimes
+    ]

@@ -32,6 +32,10 @@ def show_plan(plan: Plan, out: Console) -> None:
         out.print(f"Start     {recipe.start}")
     for step in recipe.steps:
         out.print(f"Step      {step.name} {_listed(step.options)}")
+    if recipe.kv_cache:
+        out.print(f"KV cache  {recipe.kv_cache}")
+    if recipe.range_observer:
+        out.print(f"Ranges    by the {recipe.range_observer} observer")
     if options := _listed(recipe.options):
         out.print(f"Options   {options}")
     if recipe.nsamples and recipe.seqlen and recipe.batch_size:
@@ -168,6 +172,8 @@ def _show_runtimes(runtimes: list[Runtime], out: Console) -> None:
     for runtime in runtimes:
         if runtime.refusal:
             out.print(f"Not in    {runtime.name}: {runtime.refusal}", style="yellow")
+        for remark in () if runtime.refusal else runtime.remarks:
+            out.print(f"Runs in   {runtime.name}: {remark}")
 
 
 def _listed(options: dict[str, Any]) -> str:
@@ -175,7 +181,6 @@ def _listed(options: dict[str, Any]) -> str:
 
 
 def _sizes(plan: Plan) -> str:
-    return (
-        f"{filesize.decimal(plan.source_bytes)} -> {filesize.decimal(plan.output_bytes)}, "
-        f"with {plan.quantized_share:.0%} of the weights at {plan.bits_per_weight:.2f} bits"
-    )
+    share = f"{plan.quantized_share:.0%} of the weights at {plan.bits_per_weight:.2f} bits"
+    sizes = f"{filesize.decimal(plan.source_bytes)} -> {filesize.decimal(plan.output_bytes)}"
+    return f"{sizes}, with {share if plan.quantized else 'the weights in float'}"

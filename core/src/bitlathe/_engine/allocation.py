@@ -44,6 +44,7 @@ def _measure(network: Network, schedule: Schedule, budget: Budget, plugins: Plug
     offered = {name: list(choice.sizes) for choice in budget.choices for name in choice.layers}
     plans = {plan.name: replace(plan, seed=seed) for plan in schedule.blocks}
     generator = torch.Generator().manual_seed(seed_for(seed, network.world.rank))
+    (algorithm,) = plugins.of_kind("algorithm")
     losses: Losses = {}
     for gradients in network.backward(partial(_sampled_log_loss, generator)):
         with LoadedBlock(gradients.visit, plans[gradients.visit.name], plugins) as block:
@@ -54,7 +55,7 @@ def _measure(network: Network, schedule: Schedule, budget: Budget, plugins: Plug
                     block=block,
                     schemes={name: offered[name] for name in weights},
                     gradients=partial(gradients.of_weights, weights),
-                    calibrated=schedule.streams > 0,
+                    calibrated=algorithm.manifest.calibration != "none",
                 )
         del block, weights, gradients  # before the next block is loaded
     return losses

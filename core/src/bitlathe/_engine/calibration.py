@@ -1,7 +1,7 @@
 """Takes the calibration batches of all processes through one loaded block."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from bitlathe._engine.passes import Pass, Passes
 from bitlathe._engine.samples import Gatherer, calls_by_layer, make_sample, with_residual
 from bitlathe._engine.stream import hidden_state
 from bitlathe._engine.trace import ResidualLink, Structure, trace
+from bitlathe._model.activations import NO_ROUNDING
 from bitlathe._plan.memory import waiting_width
 from bitlathe._support.tensors import require_finite
 from bitlathe.contracts import Layer, Sample, Statistics
@@ -33,9 +34,11 @@ class Calibration:
         """The layers' weights and the changed vectors, as the first stream sees them."""
         specs = [visit.runner.layout.layers[name] for name in weights]
         width = waiting_width(specs, visit.runner.model)
+        self._rounding = visit.rounding
+        versions = (self.current, visit.rounding), (dict(weights), NO_ROUNDING)
         self._passes = [
-            Passes(visit.runner, visit.name, stream, tensors, width)
-            for stream, tensors in zip(visit.streams, (self.current, dict(weights)), strict=False)
+            Passes(visit, stream, tensors, rounding, width)
+            for stream, (tensors, rounding) in zip(visit.streams, versions, strict=False)
         ]
         self._residuals: dict[str, ResidualLink] = {}
         self._reference_outputs: dict[int, Any] = {}
@@ -60,7 +63,16 @@ class Calibration:
         self._residuals = found.residuals
         for passes in self._passes:
             passes.residual_entries = {link.entry for link in self._residuals.values()}
-        return found.stages
+        return [part for stage in found.stages for part in self._by_rounding(stage)]
+
+    def _by_rounding(self, stage: list[tuple[str, ...]]) -> Iterable[list[tuple[str, ...]]]:
+        """Layers that round one input in different ways do not read the same values."""
+        parts: dict[object, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
+        for number, group in enumerate(stage):
+            for name in group:
+                site = self._rounding.inputs.get(name)
+                parts[site and site.scheme][number].append(name)
+        return ([tuple(names) for names in groups.values()] for groups in parts.values())
 
     def feed(self, statistics: Mapping[Group, Statistics], reference: bool) -> None:
         last = _REFERENCE if reference else _QUANTIZED
@@ -95,7 +107,8 @@ class Calibration:
             if (index := self._own_batch(batch)) is None:
                 return None
             gradients = torch.set_grad_enabled(any(t.requires_grad for t in tensors.values()))
-            with gradients, self._runner.using({**self.current, **tensors}, None, mixed):
+            changed = {**self.current, **tensors}
+            with gradients, self._runner.using(changed, None, mixed, self._rounding):
                 return hidden_state(self._runner.call(self._name, self._streams[number], index))
 
         with torch.enable_grad():

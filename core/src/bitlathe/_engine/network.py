@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any, Self, TypeVar
 
@@ -13,6 +13,7 @@ from bitlathe._data.batches import Batch
 from bitlathe._engine.runner import ReadUnit, Runner
 from bitlathe._engine.stream import Bridge, Stream, hidden_state
 from bitlathe._engine.world import Machine, World
+from bitlathe._model.activations import NO_ROUNDING, Rounding
 from bitlathe._model.model import Model
 from bitlathe.errors import ModelError
 
@@ -29,6 +30,8 @@ class Visit:
     runner: Runner
     streams: Sequence[Stream]
     world: World
+    rounding: Rounding = NO_ROUNDING
+    """What happens to the first stream's activations."""
 
 
 class Network:
@@ -50,14 +53,19 @@ class Network:
         return self._begin(self._visit(units, streams, None))
 
     def forward(
-        self, read: ReadUnit | None = None, watch: Callable[[str, Tensor], None] | None = None
+        self,
+        read: ReadUnit | None = None,
+        rounding: Rounding = NO_ROUNDING,
+        watch: Callable[[str, Tensor], None] | None = None,
     ) -> Iterator[Tensor]:
         """Each batch's logits. `read` replaces the parameters, and `watch` sees blocks' outputs."""
-        return self._begin(self._forward(read, watch))
+        return self._begin(self._forward(read, rounding, watch))
 
-    def backward(self, loss: Loss, read: ReadUnit | None = None) -> Iterator["Gradients"]:
+    def backward(
+        self, loss: Loss, read: ReadUnit | None = None, rounding: Rounding = NO_ROUNDING
+    ) -> Iterator["Gradients"]:
         """Run the batches to the end, then load each block again, from the last to the first."""
-        return self._begin(self._backward(loss, read))
+        return self._begin(self._backward(loss, read, rounding))
 
     def _begin(self, walk: Generator[Item, None, None]) -> Iterator[Item]:
         self._end_walk()
@@ -88,13 +96,13 @@ class Network:
 
     @torch.no_grad()
     def _forward(
-        self, read: ReadUnit | None, watch: Callable[[str, Tensor], None] | None
+        self, read: ReadUnit | None, rounding: Rounding, watch: Callable[[str, Tensor], None] | None
     ) -> Generator[Tensor, None, None]:
         layout = self.model.layout
         units = [*layout.blocks, *filter(None, [layout.head])]
         with closing(self._visit(units, 1, read)) as visits:
             for visit in visits:
-                for index, output in _outputs(visit):
+                for index, output in _outputs(replace(visit, rounding=rounding)):
                     if watch and visit.name != layout.head:
                         watch(visit.name, hidden_state(output))
                     output = visit.streams[0].advance(index, output)
@@ -103,7 +111,9 @@ class Network:
                     del output
 
     @torch.no_grad()
-    def _backward(self, loss: Loss, read: ReadUnit | None) -> Generator["Gradients", None, None]:
+    def _backward(
+        self, loss: Loss, read: ReadUnit | None, rounding: Rounding
+    ) -> Generator["Gradients", None, None]:
         blocks, head = self.model.layout.blocks, self.model.layout.head
         if not head:
             raise ModelError("This model has no output layer, so it has no loss to go back from.")
@@ -114,7 +124,7 @@ class Network:
             last_outputs: dict[int, Any] = {}
             for visit in self._load_each(blocks, runner, [stream]):
                 inputs[visit.name] = stream.snapshot()
-                for index, output in _outputs(visit):
+                for index, output in _outputs(replace(visit, rounding=rounding)):
                     if visit.name == blocks[-1]:
                         # The final norm's graph is built later, for one batch at a time.
                         last_outputs[index] = runner.store.keep_all(output)
@@ -123,9 +133,10 @@ class Network:
 
             upstream = {}
             with runner.loaded(head):
+                visit = Visit(head, runner, [stream], self.world, rounding)
                 for index in list(last_outputs):
                     output = runner.store.fetch(last_outputs.pop(index))
-                    gradient = _through_head(runner, head, stream, index, output, loss)
+                    gradient = _through_head(visit, index, output, loss)
                     upstream[index] = runner.store.keep_all(gradient)
 
             for unit in reversed(blocks):
@@ -134,12 +145,11 @@ class Network:
                         gradient = bridge.back(runner.store.fetch(gradient))
                         upstream[index] = runner.store.keep_all(gradient)
                 with runner.loaded(unit):
-                    gradients = Gradients(
-                        Visit(unit, runner, [inputs.pop(unit)], self.world), upstream
-                    )
+                    visit = Visit(unit, runner, [inputs.pop(unit)], self.world, rounding)
+                    gradients = Gradients(visit, upstream)
                     yield gradients
                     upstream = gradients.of_inputs()
-                    del gradients
+                    del gradients, visit
 
 
 class Gradients:
@@ -169,7 +179,7 @@ class Gradients:
         runner, call = self.visit.runner, self.visit.streams[0].fetch(index)
         leaves = {name: weight.detach().requires_grad_() for name, weight in weights.items()}
         state = call.tensors()[0].detach().requires_grad_()
-        with torch.enable_grad(), runner.using(leaves):
+        with torch.enable_grad(), runner.using(leaves, rounding=self.visit.rounding):
             output = hidden_state(runner.compute(call.unit, call.with_state(state)))
         upstream = runner.store.fetch(self._upstream[index])
         inputs = [state, *leaves.values()]
@@ -183,20 +193,19 @@ def _outputs(visit: Visit) -> Iterator[tuple[int, Any]]:
     runner, stream = visit.runner, visit.streams[0]
 
     def output(index: int) -> Any:
-        with runner.using({}):
+        with runner.using({}, rounding=visit.rounding):
             return runner.call(visit.name, stream, index)
 
     return ((index, output(index)) for index in stream.waiting_at(visit.name))
 
 
 @torch.enable_grad()
-def _through_head(
-    runner: Runner, head: str, stream: Stream, index: int, output: Any, loss: Loss
-) -> Tensor:
+def _through_head(visit: Visit, index: int, output: Any, loss: Loss) -> Tensor:
     """The loss's gradient in the last block's output."""
+    runner, stream = visit.runner, visit.streams[0]
     state = hidden_state(output).detach().requires_grad_()
     stream.advance(index, state if isinstance(output, Tensor) else (state, *output[1:]))
-    with runner.using({}):
-        logits = runner.call(head, stream, index)
+    with runner.using({}, rounding=visit.rounding):
+        logits = runner.call(visit.name, stream, index)
     logits = stream.advance(index, logits).logits.float()
     return torch.autograd.grad(loss(index, logits), state)[0]

@@ -8,9 +8,10 @@ from typing import Any
 from greenlet import GreenletExit, greenlet
 from torch import Tensor
 
-from bitlathe._engine.runner import Runner
+from bitlathe._engine.network import Visit
 from bitlathe._engine.stream import Stream
 from bitlathe._engine.trace import watch_entries
+from bitlathe._model.activations import Rounding
 from bitlathe.contracts import LayerCall
 
 
@@ -29,10 +30,17 @@ class Passes:
     """One stream's passes. One that is dropped, as stale or for lack of room, just starts again."""
 
     def __init__(
-        self, runner: Runner, unit: str, stream: Stream, tensors: Mapping[str, Tensor], width: int
+        self,
+        visit: Visit,
+        stream: Stream,
+        tensors: Mapping[str, Tensor],
+        rounding: Rounding,
+        width: int,
     ) -> None:
-        self._runner, self._unit, self._stream, self._tensors = runner, unit, stream, tensors
-        self._width = width
+        self._runner, self._unit, self._stream = visit.runner, visit.name, stream
+        self._tensors, self._rounding = tensors, rounding
+        # A pass that waits holds its inputs as they came, and rounded.
+        self._width = 2 * width if rounding.inputs else width
         self._waiting: dict[int, tuple[Pass, int]] = {}
         self.residual_entries: Collection[str] = ()
 
@@ -63,7 +71,7 @@ class Passes:
         current.calls, entries = (), dict(current.entries)
         with (
             watch_entries(self._runner, self._unit, entries),
-            self._runner.using(self._tensors, listen),
+            self._runner.using(self._tensors, listen, rounding=self._rounding),
         ):
             reply = thread.switch()
         current.entries = {k: v for k, v in entries.items() if k in self.residual_entries}

@@ -8,7 +8,9 @@ import torch
 from bitlathe import hooks
 from bitlathe._engine.block import LoadedBlock
 from bitlathe._engine.network import Network, Visit
+from bitlathe._engine.ranges import take_ranges
 from bitlathe._engine.rescaling import rescale
+from bitlathe._model.activations import as_a_runtime
 from bitlathe._model.folding import fold, round_folded
 from bitlathe._plan.blocks import BlockPlan, BlockRecord, BlockResult
 from bitlathe._plan.scale_range import ScaleRange
@@ -32,7 +34,7 @@ def quantize_blocks(
     clock = Clock()
     for visit in network.visit(list(plans), schedule.streams):
         plan = plans[visit.name]
-        if not (plan.schemes or plan.blocks_after):
+        if not (plan.schemes or plan.sites or plan.blocks_after):
             visit = replace(visit, streams=[])  # nothing is left that needs the data
         if plan.name in finished:
             _replay(visit, plan, plugins, finished[plan.name])
@@ -58,6 +60,9 @@ def _quantize(
     rescalings, notes = rescale(visit, plan, plugins)
     rescaled = round_folded(visit.runner.parameters, visit.runner.model, rescalings)
     clock.lap("rescale" if rescalings else "load")
+    ranges = take_ranges(visit, plan, plugins)
+    visit = replace(visit, rounding=as_a_runtime(plan.sites, ranges.__getitem__, plugins))
+    clock.lap("ranges" if ranges else "load")
     with LoadedBlock(visit, plan, plugins) as block:
         for message, layers in notes.items():
             for name in layers:
@@ -87,7 +92,8 @@ def _quantize(
             weight_errors={name: _error(block, name, weight) for name, weight in weights.items()},
             seconds=clock.seconds,
         )
-        return BlockResult(plan.name, weights, rescaled | block.adjusted, record, rescalings)
+        floats = rescaled | block.adjusted
+        return BlockResult(plan.name, weights, floats, record, rescalings, ranges)
 
 
 def _run_algorithm(
@@ -119,6 +125,7 @@ def _replay(visit: Visit, plan: BlockPlan, plugins: Plugins, result: BlockResult
     """Carry the calibration data through a block that an earlier attempt wrote."""
     fold(visit.runner.parameters, visit.runner.layout, result.rescalings)
     round_folded(visit.runner.parameters, visit.runner.model, result.rescalings)
+    visit = replace(visit, rounding=as_a_runtime(plan.sites, result.ranges.__getitem__, plugins))
     with LoadedBlock(visit, plan, plugins) as block:
         for name, weight in result.weights.items():
             block.use(name, weight)

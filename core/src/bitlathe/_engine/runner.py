@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from bitlathe._engine.device import device_budget, precision
 from bitlathe._engine.store import Store
 from bitlathe._engine.stream import Call, Stream, suspend
 from bitlathe._engine.world import Machine
+from bitlathe._model.activations import NO_ROUNDING, Rounding
 from bitlathe._model.model import Model, assign
 from bitlathe._support.heap import Heap
 from bitlathe.contracts import LayerCall, Slot
@@ -40,6 +42,7 @@ class Runner(ExitStack):
         """Those of the loaded block."""
         self._tensors: Mapping[str, Tensor] = {}
         self._listener: Listener | None = None
+        self._rounding = NO_ROUNDING
         self._forwards: dict[str, Callable[..., Any]] = {}
         self._heap = Heap()
         self.callback(self._heap.release)
@@ -113,17 +116,21 @@ class Runner(ExitStack):
         tensors: Mapping[str, Tensor],
         listener: Listener | None = None,
         mixed_precision: bool | None = None,
+        rounding: Rounding = NO_ROUNDING,
     ) -> Iterator[None]:
         """Compute with `tensors` in place of the layers' weights and parameters of those names."""
         parameters = {name: t for name, t in tensors.items() if name not in self.layout.layers}
-        self._tensors, self._listener = tensors, listener
+        self._tensors, self._listener, self._rounding = tensors, listener, rounding
         originals = assign(self.model.skeleton, parameters)
         try:
-            with precision(self.device, mixed_precision):
+            with (
+                precision(self.device, mixed_precision),
+                rounding.intercept_caches(self.model.skeleton),
+            ):
                 yield
         finally:
             assign(self.model.skeleton, originals)
-            self._tensors, self._listener = {}, None
+            self._tensors, self._listener, self._rounding = {}, None, NO_ROUNDING
 
     def _intercept(self, name: str, replacement: Callable[..., Any]) -> None:
         module = self.model.skeleton.get_submodule(name)
@@ -138,6 +145,18 @@ class Runner(ExitStack):
         return self._run_layers([LayerCall((name,), inputs)], *args, **kwargs)[0][0]
 
     def _run_layers(self, calls: Sequence[LayerCall], *args: Any, **kwargs: Any) -> list[list[Any]]:
+        if not self._rounding.inputs:
+            return self._run_calls(calls, args, kwargs)
+        # Each layer rounds for itself. Listeners hear the rounded inputs, so algorithms see them.
+        singles = [
+            replace(call, layers=(name,), inputs=self._rounding.of_inputs(name, call.inputs))
+            for call in calls
+            for name in call.layers
+        ]
+        outputs = iter(self._run_calls(singles, args, kwargs))
+        return [[next(outputs)[0] for _ in call.layers] for call in calls]
+
+    def _run_calls(self, calls: Sequence[LayerCall], args: Any, kwargs: Any) -> list[list[Any]]:
         if self._listener:
             self._listener(calls, None)  # may suspend this pass, and return with other weights
         outputs = [

@@ -11,6 +11,7 @@ from bitlathe import contracts, hooks
 from bitlathe._engine.block import LoadedBlock
 from bitlathe._engine.network import Loss, Network
 from bitlathe._engine.runner import ReadUnit
+from bitlathe._model.activations import NO_ROUNDING, Rounding, as_a_runtime
 from bitlathe._model.folding import fold, round_folded
 from bitlathe._plan.blocks import BlockResult, seed_for
 from bitlathe._plan.schedule import Schedule
@@ -24,12 +25,16 @@ from bitlathe.errors import PluginError
 def tune_model(
     network: Network, schedule: Schedule, plugins: Plugins, blocks: Mapping[str, BlockResult]
 ) -> dict[str, Grid]:
-    grids = {
-        name: weight.grid for block in blocks.values() for name, weight in block.weights.items()
-    }
+    grids: dict[str, Grid] = {}
+    ranges: dict[str, Tensor] = {}
+    for block in blocks.values():
+        grids |= {name: weight.grid for name, weight in block.weights.items()}
+        ranges |= block.ranges
+    sites = [site for plan in schedule.blocks for site in plan.sites]
+    rounding = as_a_runtime(sites, ranges.__getitem__, plugins)
     schemes = dict(schedule.plan.quantized)
     for step in plugins.steps_with(hooks.bitlathe_tune_model):
-        whole = _WholeModel(network, schedule, plugins, blocks)
+        whole = _WholeModel(network, schedule, plugins, blocks, rounding)
         with network:
             tuned = step.call(hooks.bitlathe_tune_model, network=whole, grids=dict(grids)) or {}
         if unknown := tuned.keys() - grids.keys():
@@ -48,8 +53,9 @@ class _WholeModel(contracts.Network):
         schedule: Schedule,
         plugins: Plugins,
         blocks: Mapping[str, BlockResult],
+        rounding: Rounding,
     ) -> None:
-        self._network, self._plugins = network, plugins
+        self._network, self._plugins, self._rounding = network, plugins, rounding
         self._plans = {plan.name: plan for plan in schedule.blocks}
         self._schemes = dict(schedule.plan.quantized)
         self._block = lru_cache(1)(blocks.__getitem__)
@@ -63,12 +69,12 @@ class _WholeModel(contracts.Network):
         return self._block(unit).weights[layer]
 
     def forward(self, grids: Mapping[str, Grid] | None = None) -> Iterator[Tensor]:
-        return self._network.forward(self._reader(grids))
+        return self._network.forward(*self._version(grids))
 
     def backward(
         self, loss: Loss, grids: Mapping[str, Grid] | None = None
     ) -> Iterator[tuple[Block, Callable[[int], dict[str, Tensor]]]]:
-        for gradients in self._network.backward(loss, self._reader(grids)):
+        for gradients in self._network.backward(loss, *self._version(grids)):
             plan = self._plans[gradients.visit.name]
             with LoadedBlock(gradients.visit, plan, self._plugins) as block:
                 weights = {name: layer.weight for name, layer in block.layers.items()}
@@ -91,8 +97,11 @@ class _WholeModel(contracts.Network):
     def total(self, value: float) -> float:
         return sum(self._network.world.gather(float(value)))
 
-    def _reader(self, grids: Mapping[str, Grid] | None) -> ReadUnit | None:
-        return None if grids is None else partial(self._read_quantized, grids)
+    def _version(self, grids: Mapping[str, Grid] | None) -> tuple[ReadUnit | None, Rounding]:
+        """The source model, or the quantized one with these grids."""
+        if grids is None:
+            return None, NO_ROUNDING
+        return partial(self._read_quantized, grids), self._rounding
 
     def _read_quantized(self, grids: Mapping[str, Grid], unit: str | None) -> dict[str, Tensor]:
         model = self._network.model

@@ -23,7 +23,7 @@ from bitlathe._support.tensors import relative_error
 from bitlathe._support.text import some
 from bitlathe.contracts import GridLimits, Plan, QuantizedWeight, Result
 from bitlathe.errors import ModelError, RecipeError
-from bitlathe.manifest import Options
+from bitlathe.manifest import INTEGERS, Options
 
 
 class _Settings(Options):
@@ -51,6 +51,10 @@ def convert(
     checkpoint = _open(location, Access(settings.trust_remote_code, settings.disable))
     plan, provenance = _plan(checkpoint, packers, options)
     plan = replace(plan, exact=not settings.lossy, notes=file_notes(checkpoint.files, catalog))
+    if plan.recipe.activations and not all(p.capabilities(options).activations for p in packers):
+        plan = _without_activations(plan, settings)
+    elif any(site.tensors for site in checkpoint.sites) and packers != [checkpoint.packer]:
+        raise RecipeError(f"The static ranges of {location} have a meaning only in its own format.")
     targets = make_targets(plan, checkpoint.model, packers, plugins, catalog)
     require_no_problems(targets[0].plan, settings.force)
     limits = grid_limits([p.capabilities(options) for p in packers], checkpoint.model.dtype)
@@ -71,6 +75,9 @@ def convert(
                 result.weights[spec.name] = _fitted(
                     spec.name, weight, limits, settings, result.record
                 )
+            for name in (name for site in block.sites for name in site.stored_tensors):
+                spec_on_disk = targets[0].units[block.name].tensors[name]
+                result.ranges[name] = checkpoint.files.read(name).to(spec_on_disk.dtype)
             writer.add(result)
         converted = writer.publish(clock.seconds)
     if errors := converted.weight_errors.values():
@@ -123,6 +130,25 @@ def _plan(
         update={"converted_from": checkpoint.files.revision()}
     )
     return replace(checkpoint.plan, recipe=recipe, layers=layers, regroups=regroups), provenance
+
+
+def _without_activations(plan: Plan, settings: _Settings) -> Plan:
+    layers = [
+        replace(layer, scheme=replace(layer.scheme, inputs=None)) if layer.scheme else layer
+        for layer in plan.layers
+    ]
+    recipe = plan.recipe
+    rules = tuple(rule.model_copy(update={"inputs": None}) for rule in recipe.rules)
+    changes = {"inputs": None, "kv_cache": None, "range_observer": None, "rules": rules}
+    bare = replace(plan, layers=layers, recipe=recipe.model_copy(update=changes))
+    if not bare.quantized or any(s.number_type != INTEGERS.name for s in bare.schemes):
+        return plan  # which the format refuses, as --lossy would not help
+    if not settings.lossy:
+        raise RecipeError(
+            f"The format {settings.format} holds the weights, but not the rounding of activations "
+            "that they were tuned for: pass --lossy to leave that out."
+        )
+    return replace(bare, notes=[*plan.notes, "Activations and the KV cache stay in float."])
 
 
 def _fitted(

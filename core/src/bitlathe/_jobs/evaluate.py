@@ -20,6 +20,7 @@ from bitlathe._data.batches import Batch, Encoder, count_tokens, digest
 from bitlathe._engine.network import Network
 from bitlathe._engine.world import Machine, World
 from bitlathe._jobs.failures import explained_failures
+from bitlathe._model.activations import Rounding
 from bitlathe._model.files import Access, Location, ModelFiles
 from bitlathe._model.model import Model
 from bitlathe._model.source import open_model
@@ -56,7 +57,7 @@ def evaluate(
     files = _recorded_source(first, records) if source is None else ModelFiles(source, access)
     original = open_model(files, first.plugins, runnable=True)
     files.download(weights=True)
-    return _compare(original, [each.model for each in checkpoints], batches, device)
+    return _compare(original, checkpoints, batches, device)
 
 
 def _recorded_source(checkpoint: Checkpoint, records: Sequence[Record]) -> ModelFiles:
@@ -106,7 +107,7 @@ def unseen_sequences(
 
 @torch.no_grad()
 def _compare(
-    source: Model, models: Sequence[Model], batches: list[Batch], device: torch.device
+    source: Model, checkpoints: Sequence[Checkpoint], batches: list[Batch], device: torch.device
 ) -> list[Quality]:
     with (
         tempfile.TemporaryDirectory() as name,
@@ -125,14 +126,20 @@ def _compare(
             for index, logits in enumerate(network.forward(watch=partial(_keep_tail, states))):
                 torch.save(logits.cpu(), folder / f"logits-{index}.pt")
                 del logits
-        return [_quality(Network(model, batches, machine), folder, states) for model in models]
+        return [
+            _quality(Network(each.model, batches, machine), each.rounding, folder, states)
+            for each in checkpoints
+        ]
 
 
-def _quality(network: Network, folder: Path, expected_states: States) -> Quality:
+def _quality(
+    network: Network, rounding: Rounding, folder: Path, expected_states: States
+) -> Quality:
     totals, count = torch.zeros(4, dtype=torch.float64), 0
     states: States = defaultdict(list)
     with network:
-        for index, logits in enumerate(network.forward(watch=partial(_keep_tail, states))):
+        watch = partial(_keep_tail, states)
+        for index, logits in enumerate(network.forward(rounding=rounding, watch=watch)):
             expected = torch.load(folder / f"logits-{index}.pt", weights_only=True, mmap=True)
             if expected.shape != logits.shape or states.keys() != expected_states.keys():
                 name = network.model.files.name

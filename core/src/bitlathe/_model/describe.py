@@ -7,6 +7,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from bitlathe import hooks
+from bitlathe._model.activations import cache_argument
 from bitlathe._model.conversion import Conversion
 from bitlathe._plugins.selection import Plugins
 from bitlathe.contracts import LayerSpec, Layout, Slot, TensorSpec
@@ -22,9 +23,10 @@ def describe(
 ) -> Layout:
     modules = dict(model.named_modules())
     head = next((n for n, m in modules.items() if m is model.get_output_embeddings()), None)
+    block_names = _find_blocks(model, modules)
     layout = Layout(
         model=model,
-        blocks=_find_blocks(model, modules),
+        blocks=block_names,
         layers={
             name: _describe_layer(name, module, conversion)
             for name, module in modules.items()
@@ -39,6 +41,7 @@ def describe(
             if key.endswith(".weight") and len(tensors[key].shape) == 2
         ],
         run_layers=run_layers,
+        attentions=_find_attentions(modules, block_names),
     )
     adapters.collect(hooks.bitlathe_describe_model, layout=layout)
     if not layout.blocks:
@@ -83,6 +86,19 @@ def _find_blocks(model: Any, modules: Mapping[str, nn.Module]) -> list[str]:
         key=lambda n: (len(lists[n]) == depth, sum(p.numel() for p in lists[n].parameters())),
     )
     return [f"{name}.{index}" for index in range(len(lists[name]))]
+
+
+def _find_attentions(modules: Mapping[str, nn.Module], blocks: list[str]) -> list[str]:
+    """The innermost attention modules that take a cache. Recurrent ones keep no keys in it."""
+    inside = tuple(f"{block}." for block in blocks)
+    found = [
+        name
+        for name, module in modules.items()
+        if "Attention" in type(module).__name__ and name.startswith(inside)
+        if cache_argument(module) and not any(isinstance(m, nn.Conv1d) for m in module.children())
+    ]
+    parents = {name.rpartition(".")[0] for name in found}
+    return [name for name in found if name not in parents]
 
 
 def _describe_layer(name: str, module: Any, conversion: Conversion) -> LayerSpec:

@@ -44,9 +44,10 @@ def _float_tensors(files: ModelFiles, adapters: Plugins) -> StoredTensors:
 
 def _is_convertible(declared: dict[str, object]) -> bool:
     packer = Catalog().reader_of(declared.get("quant_method"))
+    if not packer:
+        return False
     try:
-        return bool(
-            packer and Plugins([packer]).call(hooks.bitlathe_read_config, document=declared)
-        )
+        reading = Plugins([packer]).call(hooks.bitlathe_read_config, document=declared)
     except RecipeError:
         return False
+    return reading is not None and packer.has_kinds_of(reading.recipe)

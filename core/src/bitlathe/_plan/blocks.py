@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pydantic import Field
 from torch import Tensor
 
+from bitlathe._model.activations import Site
 from bitlathe._model.folding import Rescaling
 from bitlathe._plan.target import Target
 from bitlathe.contracts import GridLimits, LayerSpec, QuantizedWeight, Scheme
@@ -24,7 +25,9 @@ class BlockPlan:
     regroups: bool
     seed: int
     blocks_after: int
-    """How many later blocks have layers to quantize."""
+    """How many later blocks have something to quantize."""
+    sites: Sequence[Site] = ()
+    """Where its activations are rounded."""
 
 
 class BlockRecord(Options):
@@ -47,17 +50,19 @@ class BlockResult:
     record: BlockRecord = field(default_factory=BlockRecord)
     rescalings: Sequence[Rescaling] = ()
     """What steps folded into the block. A resumed run folds it again, into the float model."""
+    ranges: dict[str, Tensor] = field(default_factory=dict)
+    """The tensors that store its sites' static ranges, by their stored names."""
 
 
 def plan_blocks(target: Target, limits: GridLimits) -> list[BlockPlan]:
-    packed = {unit: contents.packed for unit, contents in target.units.items() if unit}
-    remaining = sum(map(bool, packed.values()))
-    blocks = []
-    for number, (unit, layers) in enumerate(packed.items()):
-        remaining -= bool(layers)
-        schemes = {layer.spec: layer.scheme for layer in layers}
+    units = {unit: contents for unit, contents in target.units.items() if unit}
+    remaining = sum(bool(contents.packed or contents.sites) for contents in units.values())
+    regroups, blocks = target.plan.regroups, []
+    for number, (unit, contents) in enumerate(units.items()):
+        remaining -= bool(contents.packed or contents.sites)
+        schemes = {layer.spec: layer.scheme for layer in contents.packed}
         seed = seed_for(target.plan.recipe.seed, number)
-        blocks.append(BlockPlan(unit, schemes, limits, target.plan.regroups, seed, remaining))
+        blocks.append(BlockPlan(unit, schemes, limits, regroups, seed, remaining, contents.sites))
     return blocks
 
 

@@ -83,7 +83,10 @@ def as_rules(plan: Plan, choices: Sequence[Choice], schemes: Sequence[Scheme]) -
             whole_set = spec.fused_into if spec.is_expert else None
             pattern = rf"^{re.escape(whole_set)}\." if whole_set else spec.name
             match = "regex" if whole_set else "name"
-            rules[pattern] = Rule.parse({"pattern": pattern, "match": match, **asdict(scheme)}, "")
+            fields = {"pattern": pattern, "match": match, **asdict(scheme)}
+            if plan.recipe.activations and not scheme.inputs:
+                fields["inputs"] = "float"
+            rules[pattern] = Rule.parse(fields, "")
     return list(rules.values())
 
 
@@ -93,6 +96,7 @@ class _Offers:
     def __init__(self, request: Request, targets: list[Target], capabilities: Capabilities) -> None:
         self._targets, self._capabilities = targets, capabilities
         self._fixed_group_sizes = [size] if (size := request.recipe.group_size) else []
+        self._alternatives = request.alternatives
         self._size = cache(self._ask_size)
         loading = {r.name for target in targets for r in target.plan.runtimes if not r.refusal}
         known = {name.lower(): name for name in loading}
@@ -132,6 +136,10 @@ class _Offers:
         if len(kinds) != 1 or len(pinned) > 1:
             return []
         (kind,) = kinds
+        if self._alternatives:
+            own = list(dict.fromkeys(layer.scheme for layer in layers if layer.scheme))
+            is_fixed = any(rule.bits or rule.number_type for rule in rules)
+            return own if is_fixed else [*own, *self._alternatives]
         able = self._capabilities.narrowed_to(kind.number_type) or self._capabilities
         sizes = list(pinned) or self._fixed_group_sizes or able.group_sizes or _OFFERED_SIZES
         return [

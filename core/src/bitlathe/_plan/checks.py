@@ -7,7 +7,7 @@ from bitlathe._plugins.discovery import Catalog, Plugin
 from bitlathe._support.text import some
 from bitlathe.contracts import Plan, Scheme
 from bitlathe.errors import RecipeError
-from bitlathe.manifest import INTEGERS, WHOLE_ROW, Capabilities
+from bitlathe.manifest import INTEGERS, WHOLE_ROW, Capabilities, Preset
 
 
 def require_format_fits(plan: Plan, packer: Plugin, catalog: Catalog) -> None:
@@ -16,19 +16,43 @@ def require_format_fits(plan: Plan, packer: Plugin, catalog: Catalog) -> None:
         able = able_formats(plan, catalog)
         remedy = f"Use --format {' or '.join(able)}." if able else "No installed format can."
         raise RecipeError(f"The format {packer.name} cannot hold {lack}. {remedy}")
-    misfits = [
-        f"{spec.name} (width {spec.shape[1]}, groups of {scheme.group_size})"
+    _require_groups_divide(plan, packer)
+
+
+def _require_groups_divide(plan: Plan, packer: Plugin) -> None:
+    misfits = {
+        spec: size
         for spec, scheme in plan.quantized
-        if spec.shape[1] % scheme.group_width(spec.shape[1])
-    ]
-    if misfits:
-        widths = {spec.shape[1] for spec, _ in plan.quantized}
-        offered = capabilities.group_sizes or (16, *GROUP_SIZES, 256, WHOLE_ROW)
-        fitting = [str(size) for size in offered if all(width % size == 0 for width in widths)]
-        raise RecipeError(
-            f"The group size does not divide the width of {some(misfits)}. "
-            f"These values of --group-size fit every layer: {', '.join(fitting) or 'none'}."
-        )
+        for size in _group_sizes(scheme)
+        if spec.shape[1] % size
+    }
+    if not misfits:
+        return
+    widths = {spec.shape[1] for spec, _ in plan.quantized}
+
+    def divide(sizes: Iterable[int]) -> bool:
+        return all(width % size == 0 for size in sizes for width in widths)
+
+    named = [f"{spec.name} (width {spec.shape[1]}, groups of {n})" for spec, n in misfits.items()]
+    schemes = [scheme for spec, scheme in plan.quantized if spec in misfits]
+    able = packer.capabilities(plan.recipe.options).narrowed_to(schemes[0].number_type)
+    offered = (able and able.group_sizes) or (16, *GROUP_SIZES, 256, WHOLE_ROW)
+    sizes = [str(size) for size in offered if divide([size])]
+    presets = [name for name, own in packer.manifest.presets.items() if divide(_group_sizes(own))]
+    # --group-size is for the weights, and leaves the inputs' groups as they are.
+    inputs_fit = divide(s.inputs.group_size for s in schemes if s.inputs and s.inputs.group_size)
+    if (sizes and inputs_fit) or not presets:
+        remedy = f"--group-size fit every layer: {', '.join(sizes) or 'none'}"
+    else:
+        remedy = f"--scheme fit every layer: {', '.join(presets)}"
+    raise RecipeError(
+        f"The group size does not divide the width of {some(named)}. These values of {remedy}."
+    )
+
+
+def _group_sizes(scheme: Scheme | Preset) -> list[int]:
+    sizes = scheme.group_size, scheme.inputs and scheme.inputs.group_size
+    return [size for size in sizes if size]
 
 
 def able_formats(plan: Plan, catalog: Catalog) -> dict[str, Capabilities]:
@@ -39,6 +63,8 @@ def able_formats(plan: Plan, catalog: Catalog) -> dict[str, Capabilities]:
 def _lack(plan: Plan, capabilities: Capabilities) -> str | None:
     if plan.regroups and not capabilities.group_index:
         return "reordered groups, which need a group index"
+    if plan.recipe.kv_cache and not capabilities.activations:
+        return "a quantized KV cache"
     for scheme in plan.schemes:
         if lack := _scheme_lack(scheme, capabilities):
             return lack
@@ -58,6 +84,8 @@ def _scheme_lack(scheme: Scheme, capabilities: Capabilities) -> str | None:
     if able is None:
         names = ", ".join(kind.name for kind in capabilities.number_types)
         return f"the number type {scheme.number_type} (it has {names})"
+    if scheme.inputs and not capabilities.activations:
+        return "quantized activations"
     weights = "weights" if scheme.number_type == INTEGERS.name else f"{scheme.number_type} weights"
     if scheme.bits not in able.bits:
         return f"{scheme.bits}-bit {weights} (it has {', '.join(map(str, able.bits))})"

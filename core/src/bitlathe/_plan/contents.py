@@ -7,8 +7,10 @@ from functools import cache
 from typing import Any
 
 from bitlathe import hooks
+from bitlathe._model.activations import Site
 from bitlathe._model.files import ModelFiles
 from bitlathe._model.model import Model
+from bitlathe._plan.sites import list_sites
 from bitlathe._plugins.discovery import Catalog
 from bitlathe._plugins.selection import Plugins
 from bitlathe._recipe.record import RECORD_FILE
@@ -30,6 +32,7 @@ class Contents:
     """What one block, the head, or the rest of the model puts in the output."""
 
     packed: list[PackedLayer] = field(default_factory=list)
+    sites: list[Site] = field(default_factory=list)
     copied: list[str] = field(default_factory=list)
     extracted: dict[str, Slot] = field(default_factory=dict)
     """Float parts of a fused parameter that is stored part by part from now on."""
@@ -102,6 +105,13 @@ def list_contents(
             dtype = stored[keys[0]].dtype if keys else model.dtype
             contents.extracted[f"{name}.{suffix}"] = slot
             contents.tensors[f"{name}.{suffix}"] = TensorSpec(shape, dtype)
+
+    names = {layer.spec: layer.stored_name for unit in units.values() for layer in unit.packed}
+    for unit, sites in list_sites(plan, names, plugins).items():
+        units[unit].sites = sites
+        for site in sites:
+            units[unit].tensors |= site.stored_tensors
+            gone.update(site.stored_tensors)
 
     owners = {
         key: unit

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any
 
 from bitlathe._recipe.patterns import LayerIndex
 from bitlathe._support.text import some
@@ -40,14 +42,11 @@ def assign_schemes(draft: Plan, capabilities: Capabilities) -> Plan:
         notes.append(f"{len(idle)} of the recipe's entries match no layer: {some(idle)}.")
     plan = replace(draft, layers=layers, matches=matching.counts, notes=notes)
 
-    own = capabilities.narrowed_to(draft.recipe.number_type or INTEGERS.name) or capabilities
-    offered = [size for size in own.group_sizes or GROUP_SIZES if size != WHOLE_ROW]
-    sizes = [size for size in offered if size in GROUP_SIZES] or offered
-    plan = _keep_odd_shapes_in_float(plan, capabilities, min(sizes, default=1))
-    if not plan.quantized:
+    plan = _keep_odd_shapes_in_float(plan, capabilities)
+    if not (plan.quantized or plan.recipe.kv_cache):
         reasons = list(dict.fromkeys(layer.reason for layer in plan.layers))
         raise RecipeError(f"The recipe leaves nothing to quantize ({some(reasons)}).")
-    return plan if plan.recipe.group_size else _settle_group_size(plan, sizes)
+    return _settle_group_sizes(plan, capabilities)
 
 
 def declare_schemes(draft: Plan, packed: Collection[LayerSpec]) -> Plan:
@@ -94,7 +93,12 @@ def _decide(plan: Plan, spec: LayerSpec, rule: Rule | None, singled_out: bool) -
         return PlannedLayer(spec, None, "the output layer (--lm-head quantizes it)")
     elif not (rule or is_head or recipe.quantize_unmatched):
         return PlannedLayer(spec, None, "not among the recipe's targets")
-    given = {"group_size": _UNDECIDED, **scheme_fields(recipe), **scheme_fields(rule)}
+    defaults = {"group_size": _UNDECIDED, "number_type": INTEGERS.name, "inputs": None}
+    base: dict[str, Any] = defaults | scheme_fields(recipe)
+    own = scheme_fields(rule)
+    if any(own.get(name, base[name]) != base[name] for name in ("number_type", "inputs")):
+        base["group_size"] = _UNDECIDED  # the recipe's was chosen for another kind of scheme
+    given = base | own
     return PlannedLayer(spec, Scheme(**given), _cite(rule) if rule else "the base scheme", rule)
 
 
@@ -102,7 +106,15 @@ def _cite(rule: Rule) -> str:
     return f"matches '{rule.pattern}'" if rule.match == "segments" else "by the recipe"
 
 
-def _keep_odd_shapes_in_float(plan: Plan, capabilities: Capabilities, smallest_group: int) -> Plan:
+def _usual_sizes(number_type: str, capabilities: Capabilities) -> list[int]:
+    own = capabilities.narrowed_to(number_type) or capabilities
+    offered = [size for size in own.group_sizes or GROUP_SIZES if size != WHOLE_ROW]
+    return [size for size in offered if size in GROUP_SIZES] or offered
+
+
+def _keep_odd_shapes_in_float(plan: Plan, capabilities: Capabilities) -> Plan:
+    kinds = {scheme.number_type for scheme in plan.schemes}
+    smallest = {kind: min(_usual_sizes(kind, capabilities), default=1) for kind in kinds}
     rows, columns = capabilities.shape_multiples
     misfits: dict[str, str] = {}
     for spec, scheme in plan.quantized:
@@ -111,7 +123,7 @@ def _keep_odd_shapes_in_float(plan: Plan, capabilities: Capabilities, smallest_g
         if not capabilities.fits(spec.shape):
             needed = f"shapes in multiples of {rows} x {columns}"
             misfits[fused_set] = f"{plan.recipe.format} needs {needed}"
-        elif scheme.group_size == _UNDECIDED and spec.shape[1] % smallest_group:
+        elif scheme.group_size == _UNDECIDED and spec.shape[1] % smallest[scheme.number_type]:
             misfits[fused_set] = f"no usual group size divides the width {spec.shape[1]}"
 
     layers, kept, rules = [], defaultdict(list), []
@@ -131,13 +143,22 @@ def _keep_odd_shapes_in_float(plan: Plan, capabilities: Capabilities, smallest_g
     return replace(plan, layers=layers, recipe=recipe, notes=[*plan.notes, *notes])
 
 
-def _settle_group_size(plan: Plan, sizes: list[int]) -> Plan:
-    widths = {spec.shape[1] for spec, scheme in plan.quantized if scheme.group_size == _UNDECIDED}
-    fitting = [size for size in sizes if all(width % size == 0 for width in widths)]
-    size = max(fitting, default=WHOLE_ROW)
+def _settle_group_sizes(plan: Plan, capabilities: Capabilities) -> Plan:
+    """For each number type, the largest usual size that fits all its undecided layers."""
+    widths = defaultdict(set)
+    for spec, scheme in plan.quantized:
+        if scheme.group_size == _UNDECIDED:
+            widths[scheme.number_type].add(spec.shape[1])
+
+    @cache
+    def largest(kind: str) -> int:
+        sizes = _usual_sizes(kind, capabilities)
+        return max((n for n in sizes if all(w % n == 0 for w in widths[kind])), default=WHOLE_ROW)
+
     layers = []
     for layer in plan.layers:
-        if layer.scheme and layer.scheme.group_size == _UNDECIDED:
-            layer = replace(layer, scheme=replace(layer.scheme, group_size=size))
+        if (own := layer.scheme) and own.group_size == _UNDECIDED:
+            layer = replace(layer, scheme=replace(own, group_size=largest(own.number_type)))
         layers.append(layer)
+    size = plan.recipe.group_size or largest(plan.recipe.number_type or INTEGERS.name)
     return replace(plan, layers=layers, recipe=plan.recipe.model_copy(update={"group_size": size}))

@@ -64,6 +64,8 @@ def make_targets(
         subfolder = packer.name if len(packers) > 1 else ""
         targets.append(_make_target(shared, model, packer, own, subfolder))
     first, *others = targets
+    if others and any(site.tensors for unit in first.units.values() for site in unit.sites):
+        raise RecipeError("Static ranges of activations are stored in one format: name only one.")
     notes, problems = [*shared.notes, *first.plan.notes], list(first.plan.problems)
     for target in others:
         notes += [f"{target.packer.name}: {note}" for note in target.plan.notes]
@@ -145,6 +147,6 @@ def _sizes(target: Target) -> dict[str, float]:
     contained = target.plugins.call(hooks.bitlathe_measure_container, plan=target.plan, specs=specs)
     return {
         "output_bytes": contained or sum(spec.nbytes for spec in specs.values()),
-        "bits_per_weight": 8 * sum(spec.nbytes for spec in packed) / weights,
+        "bits_per_weight": 8 * sum(spec.nbytes for spec in packed) / max(weights, 1),
         "quantized_share": weights / (weights + floats),
     }

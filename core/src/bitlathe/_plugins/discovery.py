@@ -7,10 +7,13 @@ from difflib import get_close_matches
 from functools import lru_cache
 from importlib.metadata import EntryPoint, distribution, entry_points
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bitlathe import manifest
 from bitlathe.errors import PluginError
+
+if TYPE_CHECKING:  # the contracts import torch
+    from bitlathe.contracts import Recipe
 
 API_VERSION = 1
 KINDS: dict[str, type[manifest.Manifest]] = {
@@ -67,6 +70,13 @@ class Plugin:
         declared = self.manifest.capabilities
         return declared(self.options(values)) if callable(declared) else declared
 
+    def has_kinds_of(self, recipe: "Recipe") -> bool:
+        """Whether a packer has the number types that the recipe names, and any activations."""
+        able = self.capabilities({})
+        named = {recipe.number_type, *(rule.number_type for rule in recipe.rules)}
+        kinds = {name.strip().lower() for name in named if name} - {manifest.INTEGERS.name}
+        return all(map(able.narrowed_to, kinds)) and (able.activations or not recipe.activations)
+
 
 class Catalog:
     """Every installed plugin."""
@@ -122,7 +132,7 @@ def _remedy(name: str, installed: Mapping[str, Plugin]) -> str:
 def _entry_points(_import_path: object) -> dict[EntryPoint, str]:
     """Ours, each with its distribution. Reading every package's metadata takes a while."""
     everything = entry_points()
-    found = {}
+    found: dict[EntryPoint, str] = {}
     for kind in KINDS:
         for entry in everything.select(group=f"bitlathe.{kind}s"):
             owner = f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.module

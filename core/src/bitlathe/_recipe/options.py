@@ -68,7 +68,8 @@ def resolve_options(plugin: Plugin, stored: Recipe, given: Mapping[str, Any]) ->
 def written_for(plugin: Plugin, recipe: Recipe) -> dict[str, Any]:
     """The recipe's options for `plugin`. Those for a rival of its kind mean something else."""
     algorithms = recipe.algorithm and f"{recipe.algorithm},{recipe.start}"
-    chosen = {"algorithm": algorithms, "observer": recipe.observer, "packer": recipe.format}
+    observers = recipe.observer and f"{recipe.observer},{recipe.range_observer}"
+    chosen = {"algorithm": algorithms, "observer": observers, "packer": recipe.format}
     names = chosen.get(plugin.kind)
     if names and plugin.name.lower() not in names.lower().split(","):
         return {}

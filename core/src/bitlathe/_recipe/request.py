@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +21,21 @@ from bitlathe._recipe.options import (
 from bitlathe._recipe.overrides import (
     DATASET_FIELDS,
     describe_dataset,
-    expand_preset,
     override,
     type_defaults,
 )
 from bitlathe._recipe.places import recall
+from bitlathe._recipe.presets import FLOAT_SCHEME, Presets, preset_fields
 from bitlathe._recipe.record import PYTHON_DATA, Provenance
-from bitlathe._recipe.settings import DEFAULT_ALLOCATOR, DEFAULT_FORMAT, Settings
+from bitlathe._recipe.settings import (
+    CACHE_ONLY_ALGORITHM,
+    DEFAULT_ALLOCATOR,
+    DEFAULT_FORMAT,
+    DEFAULT_RANGE_OBSERVER,
+    Settings,
+)
 from bitlathe._support.text import flag
-from bitlathe.contracts import DataSource, Reading, Recipe
+from bitlathe.contracts import DataSource, Reading, Recipe, Scheme
 from bitlathe.errors import DataError, RecipeError
 from bitlathe.manifest import Capabilities
 
@@ -37,6 +44,11 @@ _CALIBRATION_FLAGS = (
     *DATASET_FIELDS,
     *("nsamples", "seqlen", "batch_size", "offload_activations", "effort", "max_memory"),
 )
+_WEIGHT_FLAGS = {
+    *("recipe", "algo", "observer", "start", "step", "steps", "effort", "scheme", "bits"),
+    *("group_size", "number_type", "asym", "signed_scales", "ignore", "layer", "lm_head"),
+    *("target_bits", "target_size"),
+}
 # `steps` is Python's word for the repeated flag.
 _KEYWORDS = {*Settings.model_fields, "steps"}
 
@@ -51,6 +63,8 @@ class Request:
     algorithm: Plugin
     starter: Plugin | None
     """The algorithm whose results `algorithm` refines."""
+    range_observer: Plugin | None
+    """Only where activations have static ranges."""
     packers: list[Plugin]
     helpers: list[Plugin]
     """The observer, the adapters, the listeners, and the allocator if there is a budget."""
@@ -60,16 +74,19 @@ class Request:
     repeats: Provenance | None
     """The earlier run whose record is the recipe."""
     recipe_file: Path | None
+    alternatives: list[Scheme]
+    """What a budget may choose in place of a preset."""
 
     @property
     def companions(self) -> list[Plugin]:
         steps = [self.catalog.get("step", step.name) for step in self.recipe.steps]
-        return [*steps, *filter(None, [self.starter])]
+        return [*steps, *filter(None, [self.starter, self.range_observer])]
 
     @property
     def streams(self) -> int:
         """How many copies of the calibration data go through the model: quantized, then float."""
-        return max(_STREAMS[p.manifest.calibration] for p in (self.algorithm, *self.companions))
+        users = (p for p in (self.algorithm, *self.companions) if p.kind != "observer")
+        return max(bool(self.range_observer), *(_STREAMS[p.manifest.calibration] for p in users))
 
     @property
     def needs_data(self) -> bool:
@@ -79,10 +96,9 @@ class Request:
     def grid_plugins(self) -> list[Plugin]:
         """Those that may make or judge a grid. A step without data only rewrites floats."""
         helpers = [p for p in self.helpers if p.kind in ("observer", "allocator")]
-        others = [
-            p for p in self.companions if p.kind != "step" or p.manifest.calibration != "none"
-        ]
-        return [self.algorithm, *others, *helpers]
+        steps = [p for p in self.companions if p.kind == "step"]
+        calibrated = [step for step in steps if step.manifest.calibration != "none"]
+        return [self.algorithm, *calibrated, *filter(None, [self.starter]), *helpers]
 
     @property
     def formats(self) -> list[Capabilities]:
@@ -113,7 +129,7 @@ class Request:
     def load_plugins(self, listeners: Sequence[object] | None) -> Plugins:
         """With None, no listener takes part, since one process speaks for a run."""
         helpers = [p for p in self.helpers if listeners is not None or p.kind != "listener"]
-        options = [*(step.options for step in self.recipe.steps), self.options]
+        options = chain((step.options for step in self.recipe.steps), repeat(self.options))
         companions = [Plugins([p], own) for p, own in zip(self.companions, options, strict=False)]
         selected = [self.algorithm, self.packers[0], *helpers]
         return Plugins(selected, self.options, listeners or (), companions)
@@ -149,6 +165,13 @@ def _request(given: Mapping[str, Any], own: set[str], catalog: Catalog) -> Reque
     settings = _settings({name: value for name, value in given.items() if name in own})
     reading, repeats, recipe_file = _read(settings.recipe, catalog)
     stored, notes = reading.recipe, list(reading.notes)
+    presets = Presets(catalog, settings.format)
+    tuning = {name for plugin in catalog.working("algorithm") for name in plugin.option_names}
+    has_cache = settings.kv_cache and presets.kv_cache(settings.kv_cache)
+    if has_cache and not given.keys() & (_WEIGHT_FLAGS | tuning):
+        notes.append("Only the KV cache is quantized: add --scheme or --bits for the weights.")
+        alone = {"scheme": FLOAT_SCHEME, "algo": CACHE_ONLY_ALGORITHM}
+        settings = settings.model_copy(update=alone)
     if repeats and stored.dataset and (places := recall(stored.dataset, repeats.data_digest)):
         stored = stored.model_copy(update={"dataset": describe_dataset(places[0])})
 
@@ -165,27 +188,32 @@ def _request(given: Mapping[str, Any], own: set[str], catalog: Catalog) -> Reque
             stored = stored.model_copy(update={"start": implied})
         resolved = _starter_options(starter, stored, options) | resolved
 
-    packers = catalog.packers(settings.format or stored.format or DEFAULT_FORMAT)
+    recipe = Recipe.parse(override(stored, settings, presets), "Option")
+    packers = catalog.packers(recipe.format or DEFAULT_FORMAT)
+    if not settings.format and len(packers) == 1:
+        packers = [presets.format_for(recipe, packers[0])]
     helpers = _helpers(settings, stored, starter or algorithm, resolved, catalog)
+    range_observer = _range_observer(recipe, settings, catalog)
     passing: dict[str, Any] = {}
-    for plugin in [*packers, *helpers]:
+    for plugin in filter(None, [*packers, *helpers, range_observer]):
         owner = passing if plugin.kind in PASSING_KINDS else resolved
         owner |= resolve_options(plugin, stored, options)
-    selected = [algorithm, *filter(None, [starter]), *packers, *helpers]
+    selected = [algorithm, *filter(None, [starter, range_observer]), *packers, *helpers]
     refuse_stray_options(options, catalog, selected)
     taken = {name for plugin in selected for name in written_for(plugin, stored)}
     if dropped := sorted(stored.options.keys() - taken):
         notes.append(f"These options of the recipe are for other plugins: {', '.join(dropped)}.")
 
     steps = stored.steps if settings.step is None else settings.step
-    fields = override(stored, settings) | {
+    fields = dict(recipe) | {
         "algorithm": algorithm.name,
         "start": start,
         "observer": helpers[0].name,
+        "range_observer": range_observer and range_observer.name,
         "format": ",".join(packer.name for packer in packers),
         "options": resolved,
         "steps": [resolve_step(step, catalog) for step in steps],
-        **type_defaults(settings, stored, packers[0].capabilities(resolved)),
+        **type_defaults(settings, recipe, packers[0].capabilities(resolved)),
     }
     return Request(
         catalog=catalog,
@@ -193,12 +221,14 @@ def _request(given: Mapping[str, Any], own: set[str], catalog: Catalog) -> Reque
         recipe=Recipe.parse(fields, "Option"),
         algorithm=algorithm,
         starter=starter,
+        range_observer=range_observer,
         packers=packers,
         helpers=helpers,
         options=passing | resolved,
         notes=notes,
         repeats=repeats,
         recipe_file=recipe_file,
+        alternatives=_alternatives(settings, presets),
     )
 
 
@@ -208,7 +238,7 @@ def _settings(given: dict[str, Any]) -> Settings:
     for name in ("ignore", "layer", "disable", "runtime", "step"):
         if isinstance(given.get(name), str):
             given[name] = [given[name]]
-    return expand_preset(Settings.parse(given, "Option"))
+    return Settings.parse(given, "Option")
 
 
 def _read(source: Any, catalog: Catalog) -> tuple[Reading, Provenance | None, Path | None]:
@@ -248,3 +278,29 @@ def _helpers(
     if settings.has_budget:
         helpers.append(catalog.get("allocator", settings.allocator or DEFAULT_ALLOCATOR))
     return helpers
+
+
+def _range_observer(recipe: Recipe, settings: Settings, catalog: Catalog) -> Plugin | None:
+    if not any(each.static for each in recipe.activations):
+        if settings.range_observer:
+            raise RecipeError(
+                "No activation has a static range, so --range-observer has no effect."
+            )
+        return None
+    observer = catalog.get("observer", recipe.range_observer or DEFAULT_RANGE_OBSERVER)
+    if "ranges" not in observer.manifest.features:
+        able = [p.name for p in catalog.working("observer") if "ranges" in p.manifest.features]
+        raise RecipeError(f"The {observer} chooses no ranges. These do: {', '.join(able)}.")
+    return observer
+
+
+def _alternatives(settings: Settings, presets: Presets) -> list[Scheme]:
+    if not (settings.scheme and settings.has_budget):
+        return []
+    preset = presets.scheme(settings.scheme)
+    if not (preset and preset.alternatives):
+        raise RecipeError(
+            f"--scheme {settings.scheme} fixes the size, so give only one of it and a budget."
+        )
+    others = filter(None, map(presets.scheme, preset.alternatives))
+    return [Scheme(**preset_fields(other)) for other in others]

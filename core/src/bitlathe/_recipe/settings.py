@@ -12,6 +12,9 @@ PREFERRED_ALGORITHMS = ("lathe", "autoround", "gptq")
 """Where several algorithms have an option, it selects the first of these that does."""
 DEFAULT_FORMAT = "auto_round"
 DEFAULT_ALLOCATOR = "fisher"
+DEFAULT_RANGE_OBSERVER = "minmax"
+CACHE_ONLY_ALGORITHM = "rtn"
+"""With no weight to round, the algorithm only has to cost nothing."""
 DEFAULT_RUNTIMES = ("transformers", "vLLM")
 
 
@@ -30,6 +33,9 @@ class Settings(Options):
         "Method", "NAME", f"The format, or several joined by commas. Default: {DEFAULT_FORMAT}."
     )
     observer: str | None = _flag("Method", "NAME", "Chooses scales. Default: the algorithm's own.")
+    range_observer: str | None = _flag(
+        "Method", "NAME", f"Chooses activations' static ranges. Default: {DEFAULT_RANGE_OBSERVER}."
+    )
     start: str | None = _flag("Method", "NAME", "An algorithm whose result --algo refines.")
     step: list[Any] | None = _flag(
         "Method", "STEP", "A step to run, as NAME or NAME:option=value,... Repeatable."
@@ -38,7 +44,10 @@ class Settings(Options):
         "Method", None, "Picks the sample count and the tuning. Default: standard."
     )
 
-    scheme: str | None = _flag("Scheme", "NAME", "A preset, such as W4A16, W2A16G64 or W4A16_ASYM.")
+    scheme: str | None = _flag("Scheme", "NAME", "A preset, such as W4A16, FP8_DYNAMIC or NVFP4.")
+    kv_cache: str | None = _flag(
+        "Scheme", "NAME", "Such as fp8. Given alone, it leaves the weights in float."
+    )
     bits: int | None = _flag("Scheme", "N", "Bits per weight. Default: 4.")
     group_size: int | None = _flag(
         "Scheme", "N", "Columns per scale; -1 for all. Default: the largest of 128, 64, 32 to fit."
@@ -52,7 +61,7 @@ class Settings(Options):
     )
     ignore: list[str] = _flag("Scheme", "PATTERN", "Keep matching layers in float.", [])
     layer: list[str] = _flag(
-        "Scheme", "RULE", "Such as self_attn:bits=8. Keys: bits, group_size, asym, number_type.", []
+        "Scheme", "RULE", "Such as self_attn:bits=8. Or scheme, group_size, asym, number_type.", []
     )
     lm_head: bool | None = _flag("Scheme", None, "Quantize an untied output layer too.")
 
@@ -95,7 +104,7 @@ class Settings(Options):
 
     @model_validator(mode="after")
     def _one_way_to_say_each_thing(self) -> Self:
-        sizes = [self.bits or self.scheme, self.target_bits, self.target_size]
+        sizes = [self.bits, self.target_bits, self.target_size]
         if sum(size is not None for size in sizes) > 1:
             raise ValueError("give only one of --bits, --target-bits and --target-size")
         if (self.allocator or self.runtime) and not self.has_budget:

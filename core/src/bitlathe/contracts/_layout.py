@@ -112,6 +112,8 @@ class Layout:
     """Computes each call's layers, as one stage. A forward that an adapter replaces calls this."""
     links: list[Link] = field(default_factory=list)
     """Links that an adapter knows of. Most are found without, by watching the model run."""
+    attentions: list[str] = field(default_factory=list)
+    """The blocks' modules that put keys and values in the cache."""
 
     def disk_spelling(self, module: str) -> str:
         """The source checkpoint's name for a module that holds other modules."""

@@ -149,15 +149,19 @@ class GridLimits:
         outwards: bool,
     ) -> tuple[Tensor, Tensor | None]:
         """`values` as stored levels times any second-level scale, and that scale."""
-        block = self.type_of(scheme).outer_block
-        if block is None:
+        kind = self.type_of(scheme)
+        if kind.outer_block is None:
             return _round_to_levels(values, levels, outwards), None
-        rows, columns = block
+        rows, columns = kind.outer_block
         groups = WHOLE_ROW if columns == WHOLE_ROW else columns // scheme.group_size
-        if outer is None:
-            reach = min(end for end in (-levels[0], levels[-1]) if end > 0)
-            outer = values.abs() / reach
-        outer = self.round_scales(_over_blocks(outer, rows, groups, "amax"))
+        reach = min(end for end in (-levels[0], levels[-1]) if end > 0)
+        peaks = _over_blocks(values.abs() / reach if outer is None else outer, rows, groups, "amax")
+        if not kind.outer_divides:
+            outer = self.round_scales(peaks)
+        elif outer is None:
+            outer = peaks.clamp(min=_TINIEST).log2().ceil().exp2()
+        else:
+            outer = peaks.reciprocal().reciprocal()
         return outer * _round_to_levels(values / outer, levels, outwards), outer
 
 
@@ -176,6 +180,8 @@ def _over_blocks(values: Tensor, rows: int, columns: int, reduction: Reduction) 
     if rows == columns == 1:
         return values
     height, width = values.shape
+    if rows == ALL_ROWS and columns == WHOLE_ROW:
+        return getattr(values, reduction)().to(values.dtype).expand(height, width).contiguous()
     rows = height if rows == ALL_ROWS else rows
     columns = width if columns == WHOLE_ROW else columns
     row_blocks = torch.arange(height, device=values.device) // rows

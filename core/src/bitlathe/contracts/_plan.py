@@ -32,6 +32,8 @@ class Runtime:
     usage: str
     """How to load it. `{folder}` stands for the checkpoint as a Python string, and
     `{shell_folder}` as a shell word."""
+    remarks: tuple[str, ...] = ()
+    """How it runs the checkpoint, such as on which cards it rounds the activations too."""
 
     def usage_for(self, folder: str) -> str:
         return self.usage.format(folder=repr(folder), shell_folder=shlex.quote(folder))

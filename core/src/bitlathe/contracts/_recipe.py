@@ -8,7 +8,7 @@ from pydantic import AfterValidator, ConfigDict, Field
 
 from bitlathe.contracts._weights import Scheme
 from bitlathe.errors import RecipeError
-from bitlathe.manifest import WHOLE_ROW, Options
+from bitlathe.manifest import WHOLE_ROW, Activations, Options
 
 
 def _check_group_size(size: int) -> int:
@@ -33,6 +33,7 @@ class Rule(Options):
     group_size: GroupSize | None = None
     symmetric: bool | None = None
     number_type: str | None = None
+    inputs: Activations | Literal["float"] | None = None
 
 
 class Step(Options):
@@ -48,6 +49,8 @@ class Recipe(Options):
     algorithm: str | None = None
     format: str | None = None
     observer: str | None = None
+    range_observer: str | None = None
+    """Chooses the static ranges of activations."""
     options: dict[str, Any] = Field(default_factory=dict)
     """The selected plugins' options."""
     start: str | None = None
@@ -59,6 +62,8 @@ class Recipe(Options):
     symmetric: bool = True
     number_type: str | None = None
     """None is plain integers, or for a format without them its first type."""
+    inputs: Activations | None = None
+    kv_cache: Activations | None = None
     signed_scales: bool = True
     rules: tuple[Rule, ...] = ()
     """The first rule that matches a layer decides. Fields it leaves out come from above."""
@@ -75,6 +80,12 @@ class Recipe(Options):
     seed: int = Field(0, ge=0, lt=2**32)
     offload_activations: bool = False
 
+    @property
+    def activations(self) -> list[Activations]:
+        """Every way of rounding them that it names."""
+        named = [self.inputs, self.kv_cache, *(rule.inputs for rule in self.rules)]
+        return [each for each in named if isinstance(each, Activations)]
+
 
 SCHEME_FIELDS = [field.name for field in fields(Scheme)]
 
@@ -82,7 +93,8 @@ SCHEME_FIELDS = [field.name for field in fields(Scheme)]
 def scheme_fields(source: Recipe | Rule | None) -> dict[str, Any]:
     """Those of a scheme's fields that a recipe or a rule sets."""
     values = {name: getattr(source, name, None) for name in SCHEME_FIELDS}
-    return {name: value for name, value in values.items() if value is not None}
+    given = {name: value for name, value in values.items() if value is not None}
+    return given | {"inputs": None} if given.get("inputs") == "float" else given
 
 
 class Dialect(Options):

@@ -10,7 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from bitlathe.manifest import INTEGERS, WHOLE_ROW
+from bitlathe.manifest import INTEGERS, WHOLE_ROW, Activations
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,8 @@ class Scheme:
     symmetric: bool = True
     number_type: str = INTEGERS.name
     """The name of one of the format's number types."""
+    inputs: Activations | None = None
+    """None leaves the layer's inputs in float."""
 
     @property
     def max_code(self) -> int:
@@ -45,7 +47,8 @@ class Scheme:
         groups = "per channel" if self.group_size == WHOLE_ROW else f"groups of {self.group_size}"
         symmetry = "symmetric" if self.symmetric else "asymmetric"
         kind = symmetry if self.number_type == INTEGERS.name else self.number_type
-        return f"{self.bits} bit {kind}, {groups}"
+        inputs = f"; inputs {self.inputs}" if self.inputs else ""
+        return f"{self.bits} bit {kind}, {groups}{inputs}"
 
 
 @dataclass(frozen=True)

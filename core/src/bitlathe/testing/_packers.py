@@ -63,6 +63,7 @@ def fitting_width(able: Capabilities) -> int:
 
 def scheme_options(scheme: Scheme) -> dict[str, Any]:
     options = asdict(scheme)
+    del options["inputs"]
     options["asym"] = not options.pop("symmetric")
     return options
 

@@ -15,3 +15,7 @@ class MinMax:
     def bitlathe_observe(self, weight: Tensor, scheme: Scheme, limits: GridLimits) -> Grid:
         groups = scheme.grouped(weight)
         return limits.cover(groups.amin(-1), groups.amax(-1), scheme)
+
+    @hookimpl
+    def bitlathe_observe_range(self, values: Tensor) -> tuple[float, float]:
+        return float(values[0]), float(values[-1])

@@ -28,8 +28,13 @@ def search_any_type(
         offsets = None if start.offsets is None else start.offsets * factor
         return limits.fit(replace(start, scales=start.scales * factor, offsets=offsets), scheme)
 
+    last = None
     for factor in factors:
-        errors = limits.share(measure(groups, importance, scaled(factor), scheme), scheme, "sum")
+        grid = scaled(factor)
+        if last and grid.equal(last):  # coarse scales make many factors the same
+            continue
+        errors = limits.share(measure(groups, importance, grid, scheme), scheme, "sum")
+        last = grid
         best = torch.where(errors < least, factor, best)
         least = torch.minimum(errors, least)
     return scaled(best)

@@ -7,8 +7,10 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from bitlathe.contracts import Dialect, Reading, Recipe, Rule
+from bitlathe.manifest import Activations
 from bitlathe_auto_awq import dialect as awq
 from bitlathe_auto_gptq import dialect as gptq
+from bitlathe_auto_round._schemes import SchemeSection
 
 _WHERE = "in its AutoRound settings"
 # AutoRound also writes configs of other formats, whose own dialects read these keys.
@@ -20,43 +22,12 @@ _BLOCK_KEYS = ("block_name_to_quantize", "to_quant_block_names", "quant_block_li
 _REGEX_CHARACTERS = re.compile(r"[*+?^$()\[\]{}|\\]")
 
 
-class _Scheme(Dialect):
-    bits: int | None = None
-    group_size: int | None = None
-    sym: bool | None = None
-    data_type: str = "int"
-    act_bits: int = 16
-
-    inert: ClassVar = {"act_group_size", "act_sym", "act_dynamic", "act_data_type", "scale_dtype"}
-    unsupported: ClassVar = {
-        "super_bits": "quantized scales",
-        "super_group_size": "quantized scales",
-        "transform_config": "a transform",
-        "rotation_config": "a transform",
-        "hadamard_config": "a transform",
-        "static_kv_dtype": "a quantized KV cache",
-        "static_attention_dtype": "quantized attention",
-    }
-
-    @property
-    def is_float(self) -> bool:
-        return (self.bits or 0) >= 16
-
-    def refusals(self) -> list[str]:
-        found = super().refusals()
-        if self.data_type.lower() not in ("int", "int_sym", "int_asym") and not self.is_float:
-            found.append(f"float types (data_type: {self.data_type})")
-        if self.act_bits < 16:
-            found.append(f"quantized activations (act_bits: {self.act_bits})")
-        return found
-
-
-class _Config(_Scheme):
+class _Config(SchemeSection):
     quant_method: str = "auto-round"
     autoround_version: Any = None
     """Marks a config of another format as AutoRound's, and so selects the algorithm."""
     packing_format: str | None = None
-    extra_config: dict[str, _Scheme] = Field(default_factory=dict)
+    extra_config: dict[str, SchemeSection] = Field(default_factory=dict)
     block_name_to_quantize: str | list[str | list[str]] | None = None
     to_quant_block_names: str | list[str | list[str]] | None = None
     quant_block_list: list[str | list[str]] | None = None
@@ -78,17 +49,45 @@ class _Config(_Scheme):
     scale_dtype: str = "float16"
     dataset: str | None = None
     seed: int = 0
+    static_kv_dtype: str | None = None
+    static_kv_granularity: str = "tensor"
 
     inert: ClassVar = {
-        *_Scheme.inert,
+        *SchemeSection.inert,
         *("provider", "backend", "enable_torch_compile"),
         *("desc_act", "true_sequential", "damp_percent", "zero_point"),  # for other readers
-        *("static_kv_granularity", "static_attention_granularity"),
+        "static_attention_granularity",
     }
+
+    def refusals(self) -> list[str]:
+        found = super().refusals()
+        if self.static_kv_dtype and not re.search("fp8|float8_e4m3", self.static_kv_dtype.lower()):
+            found.append(f"a KV cache in {self.static_kv_dtype} (static_kv_dtype)")
+        if self.static_kv_dtype and self.static_kv_granularity.lower() not in ("tensor", "head"):
+            found.append(f"KV scales by {self.static_kv_granularity} (static_kv_granularity)")
+        return found
+
+    @property
+    def kv_cache(self) -> Activations | None:
+        if not self.static_kv_dtype:
+            return None
+        per_head = self.static_kv_granularity.lower() == "head"
+        return Activations(
+            bits=8, number_type="fp8", per="head" if per_head else "tensor", static=True
+        )
+
+    @property
+    def layers(self) -> dict[str, SchemeSection]:
+        """`extra_config`, where a layer with a type of its own inherits the other keys."""
+        if self.is_plain and all(own.is_plain for own in self.extra_config.values()):
+            return self.extra_config
+        return {key: own.under(self) for key, own in self.extra_config.items()}
 
 
 def recognises(document: Mapping[str, Any]) -> bool:
     method = str(document.get("quant_method")).lower()
+    if method == "compressed-tensors":
+        return False
     return "autoround_version" in document or re.search("auto.round$", method) is not None
 
 
@@ -98,17 +97,24 @@ def read(document: Mapping[str, Any]) -> Reading:
     layout_keys = {k: document[k] for k in _FORMAT_KEYS.get(method, ()) if k in document}
     config = _Config.parse({k: v for k, v in document.items() if k not in layout_keys}, _WHERE)
     notes = _notes_on_keys(config)
+    reaches_all = True
     options, scope = _tuning_options(config), _scope(config)
-    rules, lm_head = _overrides(config), False
+    is_plain = all(own.is_plain for own in (config, *config.layers.values()))
+    rules, lm_head = _overrides(config, is_plain), False
     packing = (config.packing_format or "").lower()
     if packing and (as_gptq or as_awq):
         notes.append(f"packing_format has no effect beside quant_method {method}.")
-    if as_awq:
+    format_name = f"auto_{method}" if as_gptq or as_awq else "auto_round"
+    if config.kv_cache or not is_plain:
+        format_name = "compressed_tensors"
+        notes.append("Float types, activations and the KV cache are written as compressed_tensors.")
+    elif as_awq:
         rules += awq.read(layout_keys).recipe.rules
     elif as_gptq:
         reading = gptq.read(layout_keys)
         borrowed = reading.recipe
         notes += reading.notes
+        reaches_all = borrowed.quantize_unmatched
         rules, lm_head = rules + list(borrowed.rules), borrowed.lm_head
         if scope and not borrowed.quantize_unmatched:
             scope = []
@@ -126,13 +132,15 @@ def read(document: Mapping[str, Any]) -> Reading:
         notes.append("enable_alg_ext runs as --warm-start, which serves the same purpose.")
     fields = {
         "algorithm": "autoround",
-        "format": f"auto_{method}" if as_gptq or as_awq else "auto_round",
+        "format": format_name,
         "options": options,
-        "bits": config.bits,
-        "group_size": 128 if config.group_size is None else config.group_size,
-        "symmetric": config.sym,
+        **config.scheme_fields(is_plain),
+        "group_size": config.columns or 128,
+        "inputs": config.inputs(),
+        "kv_cache": config.kv_cache,
+        "signed_scales": is_plain,
         "rules": rules + scope,
-        "quantize_unmatched": not scope and (not as_gptq or borrowed.quantize_unmatched),
+        "quantize_unmatched": not scope and reaches_all,
         "lm_head": lm_head,
         "dataset": config.dataset,
         "nsamples": config.nsamples,
@@ -145,7 +153,7 @@ def read(document: Mapping[str, Any]) -> Reading:
 
 
 def _notes_on_keys(config: _Config) -> list[str]:
-    overrides = config.extra_config.values()
+    overrides = config.layers.values()
     Dialect.settle([config, *overrides])  # refuses everything in one message
     # A key may work for the whole model and not for one layer, so notes say where it stands.
     notes = Dialect.settle([config])
@@ -180,15 +188,14 @@ def _tuning_options(config: _Config) -> dict[str, Any]:
     }
 
 
-def _overrides(config: _Config) -> list[Rule]:
+def _overrides(config: _Config, is_plain: bool) -> list[Rule]:
     """A key that names a layer beats all others, which are searched for as regexes."""
     keys = sorted(config.extra_config, key=lambda key: bool(_REGEX_CHARACTERS.search(key)))
-    rules = []
+    rules, layers = [], config.layers
     for key in keys:
-        own = config.extra_config[key]
+        own = layers[key]
         match = "regex" if _REGEX_CHARACTERS.search(key) else "name_or_regex"
-        scheme = {"bits": own.bits, "group_size": own.group_size, "symmetric": own.sym}
-        fields = {"quantize": False} if own.is_float else scheme
+        fields = {"quantize": False} if own.is_float else own.scheme_fields(is_plain)
         rules.append(
             Rule.parse({"pattern": key, "match": match, **fields}, f"in extra_config[{key!r}]")
         )

@@ -3,18 +3,11 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-from bitlathe.contracts import Dialect, Reading, Recipe, Rule
+from bitlathe.contracts import Dialect, Reading, Recipe, Rule, Scheme
 from bitlathe.errors import RecipeError
-from bitlathe_compressed_tensors._sections import (
-    MODIFIERS,
-    OBSERVERS,
-    ORDERS,
-    Config,
-    GptqModifier,
-    Group,
-    Modifier,
-    Weights,
-)
+from bitlathe.manifest import INTEGERS
+from bitlathe_compressed_tensors._arguments import OBSERVERS, ORDERS, Inputs, Weights
+from bitlathe_compressed_tensors._sections import MODIFIERS, Config, GptqModifier, Group, Modifier
 
 _WHERE = "in its compressed-tensors settings"
 T = TypeVar("T")
@@ -63,9 +56,17 @@ def _only_modifier(document: Mapping[str, Any]) -> tuple[Modifier, list[str]]:
 def _reading(config: Config, notes: list[str]) -> Reading:
     groups = config.groups()
     weights = [group.weights for group in groups if group.weights]
-    notes = notes + _notes_on_keys(config, groups, weights)
-    if not weights:
+    sections = [config.kv_cache_scheme, *(group.input_activations for group in groups)]
+    inputs = [section for section in sections if section]
+    notes = notes + _notes_on_keys(config, groups, weights, inputs)
+    activations = _activation_fields(config, inputs)
+    if not (weights or config.kv_cache_scheme):
         raise RecipeError("it gives no scheme for weights.")
+    if not weights:
+        alone = {"algorithm": "rtn", "format": "compressed_tensors", "quantize_unmatched": False}
+        return Reading(Recipe.parse(alone | activations, _WHERE), notes)
+    schemes = [scheme for group in groups if (scheme := group.scheme())]
+    is_plain = all(s.number_type == INTEGERS.name and not s.inputs for s in schemes)
 
     order = _order(config, weights)
     # A checkpoint's config does not say what made it, unless it mentions act-order.
@@ -92,20 +93,36 @@ def _reading(config: Config, notes: list[str]) -> Reading:
         "format": "auto_gptq" if dynamic else "compressed_tensors",
         "observer": observer if keeps_observer else None,
         "options": options,
-        **_scheme(weights[0]),
-        "signed_scales": algorithm not in ("gptq", "rtn"),
-        "rules": _rules(config, groups),
+        **_scheme_fields(schemes[0], is_plain),
+        **activations,
+        "inputs": schemes[0].inputs,
+        "signed_scales": is_plain and algorithm not in ("gptq", "rtn"),
+        "rules": _rules(config, groups, is_plain),
         "quantize_unmatched": False,
     }
     return Reading(Recipe.parse(fields, _WHERE), notes, regroups=dynamic)
 
 
-def _notes_on_keys(config: Config, groups: list[Group], weights: list[Weights]) -> list[str]:
-    Dialect.settle([config, *groups, *weights])  # refuses everything in one message
+def _activation_fields(config: Config, inputs: list[Inputs]) -> dict[str, Any]:
+    static = [section for section in inputs if section.activations().static]
+    observers = {OBSERVERS[(section.observer or "minmax").lower()] for section in static}
+    return {
+        "kv_cache": config.kv_cache_scheme and config.kv_cache_scheme.activations(),
+        "range_observer": "mse" if "mse" in observers else None,
+    }
+
+
+def _notes_on_keys(
+    config: Config, groups: list[Group], weights: list[Weights], inputs: list[Inputs]
+) -> list[str]:
+    Dialect.settle([config, *groups, *weights, *inputs])  # refuses everything in one message
     # A key may work in one section and not in another, so notes say where it stands.
     notes = Dialect.settle([config])
     notes += [f"In config_groups: {note}" for note in Dialect.settle(groups)]
     notes += [f"In weights: {note}" for note in Dialect.settle(weights)]
+    notes += [f"In activations: {note}" for note in Dialect.settle(inputs)]
+    if any(section.observer_kwargs for section in inputs):
+        notes.append("The observer_kwargs of activations have no effect here.")
     ignores_targets = isinstance(config, Modifier) and not isinstance(config.scheme, str)
     if ignores_targets and "targets" in config.model_fields_set:
         notes.append("The modifier's own targets have no effect, as each group has its own.")
@@ -139,22 +156,24 @@ def _observer_options(observer: str, weights: list[Weights], notes: list[str]) -
     return options
 
 
-def _scheme(weights: Weights) -> dict[str, Any]:
-    size = weights.group_size if weights.layout == "group" else -1
-    return {"bits": weights.num_bits, "group_size": size, "symmetric": weights.symmetric}
+def _scheme_fields(scheme: Scheme, is_plain: bool) -> dict[str, Any]:
+    """A recipe of plain integers names no type, so that release 0.1.0's runs of it resume."""
+    fields = {"bits": scheme.bits, "group_size": scheme.group_size, "symmetric": scheme.symmetric}
+    kinds = {"number_type": scheme.number_type, "inputs": scheme.inputs or "float"}
+    return fields if is_plain else fields | kinds
 
 
-def _rules(config: Config, groups: list[Group]) -> list[Rule]:
+def _rules(config: Config, groups: list[Group], is_plain: bool) -> list[Rule]:
     """`ignore` wins; then whole names, regexes in alphabetical order, and classes."""
-    targets = [_rule(t, g.weights) for g in groups for t in g.targets]
+    targets = [_rule(t, g.scheme(), is_plain) for g in groups for t in g.targets]
     ranks = {"name": 0, "regex": 1, "class": 2}
     targets.sort(key=lambda rule: (ranks[rule.match], rule.pattern[4:-1] * (rule.match == "regex")))
-    return [_rule(entry, None) for entry in config.ignore] + targets
+    return [_rule(entry, None, is_plain) for entry in config.ignore] + targets
 
 
-def _rule(entry: str, weights: Weights | None) -> Rule:
+def _rule(entry: str, scheme: Scheme | None, is_plain: bool) -> Rule:
     pattern, match = entry, "class" if entry[:1].isupper() and "." not in entry else "name"
     if entry.startswith("re:"):
         pattern, match = f"^(?:{entry[3:]})", "regex"
-    scheme = _scheme(weights) if weights else {"quantize": False}
-    return Rule.parse({"pattern": pattern, "match": match, **scheme}, f"for {entry!r}")
+    fields = _scheme_fields(scheme, is_plain) if scheme else {"quantize": False}
+    return Rule.parse({"pattern": pattern, "match": match, **fields}, f"for {entry!r}")

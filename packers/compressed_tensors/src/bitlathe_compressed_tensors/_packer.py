@@ -1,4 +1,3 @@
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +6,6 @@ import torch
 from torch import Tensor
 
 from bitlathe.contracts import (
-    Grid,
     GridLimits,
     LayerSpec,
     Plan,
@@ -16,12 +14,10 @@ from bitlathe.contracts import (
     Runtime,
     Scheme,
     TensorSpec,
-    pack_bits,
-    unpack_bits,
 )
 from bitlathe.hooks import hookimpl
-from bitlathe.manifest import Options
-from bitlathe_compressed_tensors import _config, _dialect
+from bitlathe.manifest import Activations, Options
+from bitlathe_compressed_tensors import _activations, _config, _dialect, _runtimes, _weights
 
 
 @dataclass(eq=False)
@@ -38,7 +34,7 @@ class CompressedTensors:
 
     @hookimpl
     def bitlathe_check_runtimes(self, plan: Plan) -> list[Runtime]:
-        return _config.check_runtimes(plan)
+        return _runtimes.check_runtimes(plan)
 
     @hookimpl
     def bitlathe_name_layer(self, layer: LayerSpec) -> str | None:
@@ -49,42 +45,40 @@ class CompressedTensors:
     def bitlathe_describe_tensors(
         self, shape: tuple[int, int], scheme: Scheme, limits: GridLimits, config: Mapping[str, Any]
     ) -> dict[str, TensorSpec]:
-        rows, columns = shape
-        groups = scheme.groups(columns)
-        specs = {
-            "weight_packed": TensorSpec((rows, math.ceil(columns * scheme.bits / 32)), torch.int32),
-            "weight_scale": TensorSpec((rows, groups), limits.scale_dtype),
-            "weight_shape": TensorSpec((2,), torch.int64),
-        }
-        if not scheme.symmetric:
-            words = math.ceil(rows * scheme.bits / 32)
-            specs["weight_zero_point"] = TensorSpec((words, groups), torch.int32)
+        specs = _weights.describe(shape, scheme, limits, _config.is_in_words(scheme, config))
         if _dialect.has_group_index(config):  # only ever read: current releases refuse it
-            specs["weight_g_idx"] = TensorSpec((columns,), torch.int32)
+            specs["weight_g_idx"] = TensorSpec((shape[1],), torch.int32)
         return specs
 
     @hookimpl
-    def bitlathe_pack(self, weight: QuantizedWeight, limits: GridLimits) -> dict[str, Tensor]:
-        bits = weight.scheme.bits
-        tensors = {
-            "weight_packed": pack_bits(weight.codes, bits),
-            "weight_scale": weight.grid.scales.to(limits.scale_dtype),
-            "weight_shape": torch.tensor(weight.codes.shape),
-        }
-        if not weight.scheme.symmetric:
-            tensors["weight_zero_point"] = pack_bits(weight.grid.zeros.T, bits).T.contiguous()
-        return tensors
+    def bitlathe_pack(
+        self, weight: QuantizedWeight, limits: GridLimits, config: Mapping[str, Any]
+    ) -> dict[str, Tensor]:
+        return _weights.pack(weight, limits, _config.is_in_words(weight.scheme, config))
 
     @hookimpl
     def bitlathe_unpack(
         self, tensors: Mapping[str, Tensor], shape: tuple[int, int], scheme: Scheme
     ) -> QuantizedWeight:
-        scales = tensors["weight_scale"].float()
-        if scheme.symmetric:
-            zeros = torch.full_like(scales, scheme.midpoint, dtype=torch.uint8)
-        else:
-            zeros = unpack_bits(
-                tensors["weight_zero_point"].T, scheme.bits, shape[0]
-            ).T.contiguous()
-        codes = unpack_bits(tensors["weight_packed"], scheme.bits, shape[1])
-        return QuantizedWeight(codes, Grid(scales, zeros), scheme, tensors.get("weight_g_idx"))
+        return _weights.unpack(tensors, shape, scheme)
+
+    @hookimpl
+    def bitlathe_find_packed(self, specs: Mapping[str, TensorSpec]) -> set[str]:
+        layers = set()
+        for name, spec in specs.items():
+            layer, _, suffix = name.rpartition(".")
+            if suffix == "weight_packed" or (suffix == "weight" and spec.dtype.itemsize == 1):
+                layers.add(layer)
+        return layers
+
+    @hookimpl
+    def bitlathe_pack_range(
+        self, low: Tensor, high: Tensor, role: str, scheme: Activations, limits: GridLimits
+    ) -> dict[str, Tensor]:
+        return _activations.pack_range(low, high, role, scheme, limits)
+
+    @hookimpl
+    def bitlathe_round_activations(
+        self, values: Tensor, role: str, scheme: Activations, stored: Mapping[str, Tensor]
+    ) -> Tensor:
+        return _activations.round_activations(values, role, scheme, stored)

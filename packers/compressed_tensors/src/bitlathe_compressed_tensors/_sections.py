@@ -1,85 +1,57 @@
 """The sections that compressed-tensors configs and llm-compressor recipes are made of."""
 
 import re
-from typing import Annotated, Any, ClassVar, Literal
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
 
-from bitlathe.contracts import Dialect
+from bitlathe.contracts import Dialect, Scheme
 from bitlathe.errors import RecipeError
+from bitlathe.manifest import Activations
+from bitlathe_compressed_tensors._arguments import (
+    Inputs,
+    Order,
+    Weights,
+    activation_arguments,
+    weight_arguments,
+)
+from bitlathe_compressed_tensors._types import PRESETS
 
-ORDERS = {"group": "dynamic", "dynamic": "dynamic", "weight": "static", "static": "static"}
-ORDERS |= {"true": "dynamic", "false": "none", "none": "none"}
-OBSERVERS = {
-    **dict.fromkeys(("minmax", "memoryless_minmax", "static_minmax"), "minmax"),
-    **dict.fromkeys(("mse", "memoryless_mse", "imatrix_mse"), "mse"),
+_FORMATS = {
+    *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"),
+    *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
+    *("mixed-precision", "dense"),
 }
+_INTEGER_PRESET = re.compile(r"W(?P<bits>[2-8])A(?P<input_bits>4|8|16)(?P<asym>_ASYM)?")
 
 Names = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
-Order = Annotated[
-    Literal["none", "static", "dynamic"] | None,
-    BeforeValidator(
-        lambda value: value if value is None else ORDERS.get(str(value).lower(), value)
-    ),
-]
-
-
-class Weights(Dialect):
-    num_bits: int = 8
-    type: str = "int"
-    symmetric: bool = True
-    group_size: int | None = None
-    strategy: str | None = None
-    actorder: Order = None
-    observer: str | None = None
-    observer_kwargs: dict[str, float] = Field(default_factory=dict)
-    zp_dtype: str = "int8"
-    dynamic: bool | str = False
-
-    unsupported: ClassVar = {
-        "block_structure": "two-dimensional blocks",
-        "scale_dtype": "a scale type other than the model's",
-    }
-
-    @property
-    def layout(self) -> str:
-        inferred = {None: "tensor", -1: "channel"}.get(self.group_size, "group")
-        return (self.strategy or inferred).lower()
-
-    def refusals(self) -> list[str]:
-        found = super().refusals()
-        if self.type.lower() != "int":
-            found.append(f"float types (type: {self.type})")
-        if self.layout not in ("group", "channel"):
-            found.append(f"scales by {self.layout} (strategy)")
-        elif (self.layout == "group") != ((self.group_size or -1) > 0):
-            found.append(f"strategy {self.layout} with group_size {self.group_size}")
-        if str(self.dynamic).lower() != "false":
-            found.append("scales computed at inference (dynamic)")
-        if (self.observer or "minmax").lower() not in OBSERVERS:
-            found.append(f"the observer {self.observer}")
-        if not self.symmetric and not self.zp_dtype.lower().endswith("int8"):
-            found.append(f"zero points of type {self.zp_dtype} (zp_dtype)")
-        return found
+OptionalInputs = Annotated[Inputs | None, BeforeValidator(lambda section: section or None)]
 
 
 class Group(Dialect):
     targets: Names
     weights: Weights | None = None
+    input_activations: OptionalInputs = None
     format: str = "pack-quantized"
 
-    unsupported: ClassVar = {
-        "input_activations": "quantized activations",
-        "output_activations": "quantized activations",
-    }
+    unsupported: ClassVar = {"output_activations": "quantized outputs"}
 
     def refusals(self) -> list[str]:
-        found = super().refusals()
-        if self.format.lower() != "pack-quantized":
-            found.append(f"the format {self.format}")
+        found = super().refusals() + _format_refusals(self.format)
         if "Embedding" in self.targets:
             found.append("quantized embeddings (targets)")
+        if self.input_activations and not self.weights:
+            found.append("quantized attention, or inputs without weights (input_activations)")
         return found
+
+    def scheme(self) -> Scheme | None:
+        inputs = self.input_activations.activations() if self.input_activations else None
+        return self.weights.scheme(inputs) if self.weights else None
+
+
+def _format_refusals(name: str) -> list[str]:
+    return [] if name.lower() in _FORMATS else [f"the format {name}"]
 
 
 class Config(Dialect):
@@ -87,12 +59,13 @@ class Config(Dialect):
 
     config_groups: dict[str, Group | list[str]] = Field(default_factory=dict)
     ignore: Names = Field(default_factory=list)
+    kv_cache_scheme: OptionalInputs = None
     quant_method: str = "compressed-tensors"
     format: str = "pack-quantized"
 
     inert: ClassVar = {"version", "quantization_status", "global_compression_ratio"}
     unsupported: ClassVar = {
-        "kv_cache_scheme": "a quantized KV cache",
+        "moe_sparsity_config": "sparsity",
         "transform_config": "a transform",
         "sparsity_config": "sparsity",
     }
@@ -102,8 +75,7 @@ class Config(Dialect):
         return [preset(name, group) if isinstance(group, list) else group for name, group in listed]
 
     def refusals(self) -> list[str]:
-        packed = self.format.lower() in ("pack-quantized", "mixed-precision")
-        return super().refusals() + ([] if packed else [f"the format {self.format}"])
+        return super().refusals() + _format_refusals(self.format)
 
 
 class Modifier(Config):
@@ -156,13 +128,28 @@ MODIFIERS: dict[str, type[Modifier]] = {
 
 
 def preset(name: str, targets: list[str]) -> Group:
-    if name.upper() == "UNQUANTIZED":
+    key = name.strip().upper()
+    if key == "UNQUANTIZED":
         return Group(targets=targets)
-    found = re.fullmatch(r"W([2-8])A16(_ASYM)?", name.strip().upper())
-    if not found:
+    scheme = _preset_scheme(key)
+    if scheme is None:
         raise RecipeError(
-            f"the scheme {name} is not weight-only and integer, as W4A16 and W8A16 are: bitlathe "
-            "does not do float types or quantized activations."
+            f"the scheme {name} is no integer one such as W4A16, nor any of {', '.join(PRESETS)}."
         )
-    weights = Weights(num_bits=int(found[1]), symmetric=not found[2], group_size=128)
-    return Group(targets=targets, weights=weights)
+    inputs = scheme.inputs and activation_arguments(scheme.inputs)
+    fields = {"targets": targets, "weights": weight_arguments(scheme), "input_activations": inputs}
+    return Group.parse(fields, f"in {name}")
+
+
+def _preset_scheme(name: str) -> Scheme | None:
+    if own := PRESETS.get("W8A8" if name == "INT8" else name):
+        assert own.group_size
+        return Scheme(own.bits, own.group_size, True, own.number_type, own.inputs)
+    if name == "MXFP4XFP8":
+        weights = _preset_scheme("MXFP4A16")
+        return weights and replace(weights, inputs=PRESETS["FP8_BLOCK"].inputs)
+    if not (parts := _INTEGER_PRESET.fullmatch(name)):
+        return None
+    input_bits = int(parts["input_bits"])
+    inputs = Activations(bits=input_bits) if input_bits < 16 else None
+    return Scheme(int(parts["bits"]), 128, not parts["asym"], inputs=inputs)

@@ -22,6 +22,7 @@ import torch
 from torch import Tensor
 
 from bitlathe.contracts import Grid, GridLimits, QuantizedWeight, Scheme
+from bitlathe.manifest import ALL_ROWS
 from bitlathe_autoround import _kernel
 from bitlathe_autoround._kernel import Rounding
 
@@ -53,6 +54,9 @@ class Tunable:
         self.reach, self.widest = (float(self._max_code), 2.0) if self.is_warm else (_REACH, 1.0)
         lowest_zero, highest_zero = limits.zero_range(scheme)
         self.tunes_zeros = lowest_zero < highest_zero and not self.is_warm
+        # One scale for a whole fused set is not this layer's to move.
+        kind = limits.type_of(scheme)
+        self.tunes_clips = not (kind.shared_by_fused and kind.rows_per_scale == ALL_ROWS)
 
         if self.tunes_zeros:
             zeros = grid.zeros.float()
@@ -89,7 +93,8 @@ class Tunable:
             by_clips = torch.stack([-low * (by_range - clamped), high * by_range])
         else:
             by_clips = torch.stack([by_scale, total if self.is_warm else clamped]) * self.base
-        self.clips.sub_(clip_rate * by_clips.sign()).clamp_(self.narrowest, self.widest)
+        if self.tunes_clips:
+            self.clips.sub_(clip_rate * by_clips.sign()).clamp_(self.narrowest, self.widest)
         self.grid = self._clipped(self.limits)
         self._quantize()
 

@@ -7,6 +7,8 @@ On a grid of step s, the mean of e^2 is s^2 / 12.
 
 A calibrated algorithm makes up for part of each error in other columns. What GPTQ leaves of column
 j's is L_jj^2 / H_jj, with H = L L^T. That is tiny in just the layers whose inputs are huge.
+
+Rounding an input by a share r of its size acts like an error of r * w in each weight that reads it.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,6 +24,9 @@ from bitlathe_fisher._knapsack import cheapest
 from bitlathe_gptq import solver
 
 _DAMPING = 0.01
+# The mean of r^2 is about 0.01 at 4 bits. Wider types spend their bits on range as well, so it
+# only halves with each.
+_INPUT_NOISE_AT_4_BITS = 0.01
 
 
 @dataclass(eq=False)
@@ -40,14 +45,25 @@ class Fisher:
         for batch in range(block.batch_count):
             for name, gradient in gradients(batch).items():
                 fisher[name].addcmul_(gradient, gradient)
+        by_inputs = {
+            name: float((fisher[name] * block.layers[name].weight.square()).sum() / 2)
+            for name, offered in schemes.items()
+            if any(scheme.inputs for scheme in offered)
+        }
         if calibrated:
             for name, shares in _uncompensated_shares(block):
                 if name in fisher:
                     fisher[name] *= shares
-        return {
+        losses = {
             name: _losses(block.layers[name].weight, fisher.pop(name), offered, block.limits)
             for name, offered in schemes.items()
         }
+        for name, own in losses.items():
+            for scheme in own:
+                if scheme.inputs:
+                    noise = _INPUT_NOISE_AT_4_BITS / 2 ** (scheme.inputs.bits - 4)
+                    own[scheme] += noise * by_inputs[name]
+        return losses
 
     @hookimpl
     def bitlathe_allocate(

@@ -22,15 +22,18 @@ def model_card(report: dict[str, Any], result: Result, source_card: Path | None)
     recipe, quality = report["recipe"], report["quality"]
     schemes = Counter(str(scheme) for _, scheme in result.plan.quantized)
     options = ", ".join(f"{k}={v}" for k, v in recipe["options"].items() if v is not None)
+    bits = f"at {report['bits_per_weight']:.2f} bits" if schemes else "with a quantized KV cache"
+    cached = result.plan.recipe.kv_cache
     lines = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n",
-        f"# {_code(report['model'])} at {report['bits_per_weight']:.2f} bits\n",
+        f"# {_code(report['model'])} {bits}\n",
         f"A copy of {_code(report['hub_id'] or report['model'])}, written by bitlathe in the "
         f"{_code(report['format'])} format. "
         f"Its weights take {report['output_bytes'] / 1e6:,.1f} MB. The source's licence applies."
         + (f" Its own card is [{SOURCE_CARD_FILE}]({SOURCE_CARD_FILE})." if source_card else ""),
         "\n## Recipe\n",
         *(f"- {count} layers: {scheme}" for scheme, count in schemes.most_common()),
+        *([f"- KV cache: {cached}"] if cached else []),
         f"- Algorithm: {_code(recipe['algorithm']) if recipe['algorithm'] else 'not recorded'}",
         *(f"- Step: {_code(step['name'])}" for step in recipe["steps"]),
         *([f"- Options: {_code(options)}"] if options else []),

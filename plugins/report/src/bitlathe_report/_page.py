@@ -3,13 +3,14 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from typing import Any
 
 import jinja2
 
 from bitlathe.contracts import Scheme
+from bitlathe.manifest import Activations
 
 Layer = dict[str, Any]
 
@@ -67,11 +68,16 @@ def _error_cell(layers: list[Layer]) -> Cell | None:
 
 
 def _bits_cell(layers: list[Layer]) -> Cell | None:
-    schemes = [Scheme(**layer["scheme"]) for layer in layers if layer["scheme"]]
+    schemes = [_scheme(layer["scheme"]) for layer in layers if layer["scheme"]]
     if not schemes:
         return None
     stored = sum(s.bits + 16 / s.group_size * (s.group_size > 0) for s in schemes) / len(schemes)
     return Cell(stored, str(schemes[0].bits), "; ".join(dict.fromkeys(map(str, schemes))))
+
+
+def _scheme(fields: dict[str, Any]) -> Scheme:
+    inputs = Activations(**fields["inputs"]) if fields["inputs"] else None
+    return replace(Scheme(**fields), inputs=inputs)
 
 
 def _by_expert(report: dict[str, Any]) -> Heatmap:

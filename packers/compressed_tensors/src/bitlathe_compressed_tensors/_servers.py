@@ -1,0 +1,106 @@
+"""Which cards vLLM and SGLang run each scheme on, as read from their source."""
+
+from dataclasses import dataclass
+
+from bitlathe.contracts import Plan, Scheme
+from bitlathe.manifest import ALL_ROWS, WHOLE_ROW
+from bitlathe_compressed_tensors._types import NUMBER_TYPES, PRESETS
+from bitlathe_serving import rules
+
+_TURING, _AMPERE, _ADA, _BLACKWELL = "Turing (T4)", "Ampere (A100)", "Ada (L4)", "Blackwell (B200)"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    natively: str | None
+    """The cards that multiply in the low precision, with the inputs rounded too."""
+    as_weights: str | None = None
+    """The older cards, which keep the weights small and multiply in 16 bits."""
+
+    def __str__(self) -> str:
+        ways = {"natively": self.natively, "as weights only": self.as_weights}
+        return ", ".join(f"{way} {cards}" for way, cards in ways.items() if cards)
+
+
+def _since(natively: str | None, as_weights: str | None = None) -> Kernel:
+    return Kernel(natively and f"from {natively}", as_weights and f"from {as_weights}")
+
+
+VLLM = {
+    "integer weights": _since(None, _TURING),
+    "W8A8": _since(_TURING),
+    "integer weights and inputs": _since(_TURING),
+    "W4AFP8": Kernel("on Hopper (H100) alone"),
+    "FP8": _since(_ADA, _TURING),
+    "FP8 weights": _since(None, _TURING),
+    "NVFP4": _since(_BLACKWELL, _TURING),
+    "NVFP4 weights": _since(None, _TURING),
+    "MXFP4": _since(_BLACKWELL, _AMPERE),
+    "MXFP8": _since(_BLACKWELL, _TURING),
+    # It pays no heed to the lack of input_activations.
+    "MXFP4 weights": Kernel(f"from {_BLACKWELL}, with the inputs rounded", f"from {_AMPERE}"),
+    "MXFP8 weights": Kernel(f"from {_BLACKWELL}, with the inputs rounded", f"from {_TURING}"),
+    "MXFP4 with FP8 inputs": _since(_BLACKWELL),
+}
+SGLANG = {
+    "integer weights": _since(None, _AMPERE),
+    "W8A8": _since(_AMPERE),
+    "FP8": _since(_ADA, _AMPERE),
+    "FP8 weights": _since(None, _AMPERE),
+    "NVFP4": _since(_BLACKWELL, _AMPERE),
+    "NVFP4 weights": _since(None, _AMPERE),
+    "MXFP4": _since(None, _AMPERE),
+    "MXFP4 weights": _since(None, _AMPERE),
+    "MXFP8": _since(_BLACKWELL),
+}
+
+
+def kernel_name(scheme: Scheme) -> str | None:
+    """The key of the tables above, or None if no server has a kernel for the scheme."""
+    weights, inputs = scheme.number_type, scheme.inputs
+    if weights.startswith("int"):
+        return _integer_kernel(scheme)
+    if weights == "fp8_group":
+        return None
+    element = weights.partition("_")[0]
+    if inputs is None:
+        return f"{element.upper()} weights"
+    if inputs.number_type == element:
+        return element.upper()
+    has_fp8_inputs = inputs.number_type.endswith("fp8") and not inputs.static
+    return "MXFP4 with FP8 inputs" if element == "mxfp4" and has_fp8_inputs else None
+
+
+def _integer_kernel(scheme: Scheme) -> str | None:
+    inputs, rows = scheme.inputs, NUMBER_TYPES[scheme.number_type].rows_per_scale
+    if inputs is None:
+        return "integer weights" if rows == 1 else None
+    if inputs.number_type != "int":
+        preset = PRESETS["W4AFP8"]
+        is_preset = scheme == Scheme(preset.bits, 128, inputs=preset.inputs)
+        return "W4AFP8" if is_preset else None
+    if scheme.bits == inputs.bits == 8 and scheme.group_size == WHOLE_ROW:
+        is_known = inputs.per == ("tensor" if inputs.static else "token")
+        return "W8A8" if is_known and scheme.symmetric and rows in (1, ALL_ROWS) else None
+    is_known = inputs.per in ("token", "group") and inputs.symmetric and inputs.bits in (4, 8)
+    return "integer weights and inputs" if is_known and rows == 1 else None
+
+
+def server_fault(plan: Plan, kernels: dict[str, Kernel]) -> str | None:
+    for scheme in plan.schemes:
+        if kernel_name(scheme) not in kernels:
+            return f"it has no kernel for {scheme}"
+    for spec, scheme in plan.quantized:
+        height = NUMBER_TYPES[scheme.number_type].rows_per_scale
+        if spec.fused_into and height > 1 and spec.shape[0] % height:
+            return (
+                f"it fuses {spec.name}, whose {spec.shape[0]} rows do not fill blocks of {height}; "
+                "use --scheme FP8_DYNAMIC"
+            )
+    integers = [scheme for scheme in plan.schemes if scheme.number_type == "int"]
+    return rules.layer_fault(plan) or rules.group_size_fault(integers)
+
+
+def cards(plan: Plan, kernels: dict[str, Kernel]) -> tuple[str, ...]:
+    names = dict.fromkeys(map(kernel_name, plan.schemes))
+    return tuple(f"{name} {kernels[name]}" for name in names if name in kernels)
