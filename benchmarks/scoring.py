@@ -1,6 +1,7 @@
 """KL divergence from the source, measured the same way for every tool's checkpoint."""
 
 import json
+from collections.abc import Collection
 from pathlib import Path
 
 import torch
@@ -22,16 +23,16 @@ def write_texts(model: str, wikitext: Path, work: Path) -> Path:
 
 
 class Scorer:
-    def __init__(self, model: str, work: Path) -> None:
-        lines = {text: (work / f"{text}.jsonl").read_text().splitlines() for text in TEXTS}
+    def __init__(self, model: str, work: Path, texts: Collection[str] = TEXTS) -> None:
+        lines = {text: (work / f"{text}.jsonl").read_text().splitlines() for text in texts}
         self._windows = {k: [json.loads(row)["input_ids"] for row in v] for k, v in lines.items()}
         source = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-        self._expected = {text: list(self._predictions(source, text)) for text in TEXTS}
+        self._expected = {text: list(self._predictions(source, text)) for text in texts}
 
     def score(self, checkpoint: Path) -> dict[str, float]:
         """The mean per token on each text, with the weights dequantized to float32."""
         model, scores = bitlathe.load(checkpoint, device="cpu"), {}
-        for text in TEXTS:
+        for text in self._windows:
             pairs = zip(self._expected[text], self._predictions(model, text), strict=True)
             scores[text] = float(torch.cat([(p.exp() * (p - q)).sum(-1) for p, q in pairs]).mean())
         return scores

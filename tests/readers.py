@@ -31,6 +31,7 @@ SYMPTOMS = {
     "cannot merge packed experts": _NO_EXPERTS,
     "cannot merge float experts": _NOT_MERGED,
     "one symmetric scheme for all experts": _NOT_MERGED,
+    "ignores rotations at run time": "the logits are off by",
     "drops the global scale": "the logits are off by",
     "cannot decode": f"{_NOT_MERGED}|{_NO_EXPERTS}|the logits are off by",
     "does not load a packed router": _NO_ROUTER,

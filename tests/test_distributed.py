@@ -25,7 +25,7 @@ OPTIONS = {
     "autoround": {"algo": "autoround", "iters": 20, "amp": False},
     "budget": {"algo": "gptq", "target_bits": 4.5},
     "stranger": {"algo": "keeps_best"},
-    "steps": {"algo": "gptq", "steps": ["balance", "retune:rounds=1"]},
+    "steps": {"algo": "gptq", "steps": ["rotate", "smoothquant", "awq:grid=3", "retune:rounds=1"]},
     "shared scales": {"algo": "gptq", "scheme": "NVFP4", "kv_cache": "fp8_per_head"},
 }
 FAMILIES = ["llama", "qwen3_moe"]
@@ -119,8 +119,12 @@ def test_quality_matches_one_process(name, family, shared_runs, saved, common, r
     counts = json.loads((output / "bitlathe.json").read_text())["report"]["tokens_per_expert"]
     assert sum(counts.values()) == sum(alone.tokens_per_expert.values())
     if name == "shared scales":
-        key = "model.layers.0.self_attn.k_proj.outer_scales"
-        assert tensors(output)[key].equal(tensors(alone.output)[key])
+        for ending in ("k_proj.weight_global_scale", "o_proj.input_global_scale", "k_scale"):
+            key = f"model.layers.0.self_attn.{ending}"
+            assert tensors(output)[key].allclose(tensors(alone.output)[key], rtol=1e-4)
+    if name == "steps":
+        key = "model.layers.0.input_layernorm.weight"
+        assert tensors(output)[key].allclose(tensors(alone.output)[key], rtol=1e-3)
     if name in ("gptq", "lathe", "stranger"):
         # Only the order of the sums differs, so the first layers' codes hardly can.
         key = "model.layers.0.self_attn.o_proj.qweight"

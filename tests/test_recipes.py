@@ -219,7 +219,6 @@ def test_both_spellings_of_a_multimodal_name(prefix, saved):
         (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format"),
         (modifier(scheme="LUTB"), "LUTB"),
         (modifier(scheme="W4A16", kv_cache_scheme={"num_bits": 8}), "KV cache as static int8"),
-        (modifier("AWQModifier", scheme="W4A16"), "no installed plugin provides AWQModifier"),
         (modifier(config_groups={"g": group(["Linear"], dynamic=True)}), "at inference"),
         (
             modifier(config_groups={"g": group(["Linear"], block_structure=[8, 8])}),

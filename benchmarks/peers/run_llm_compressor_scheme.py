@@ -34,6 +34,7 @@ settings = {"config_groups": {"group_0": group}, "ignore": ["lm_head"]}
 if algorithm == "autoround":
     from llmcompressor.modifiers.autoround import AutoRoundModifier
 
+    settings = {"scheme": scheme, "targets": "Linear", "ignore": ["lm_head"]}
     modifiers.append(AutoRoundModifier(**settings, batch_size=1, enable_torch_compile=False))
 else:
     modifiers.append({"gptq": GPTQModifier, "rtn": QuantizationModifier}[algorithm](**settings))

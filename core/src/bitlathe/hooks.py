@@ -44,7 +44,9 @@ _hookspec = pluggy.HookspecMarker("bitlathe")
 
 @_hookspec
 def bitlathe_describe_model(layout: Layout) -> None:
-    """Refine `layout` in place. Its model is a skeleton: shapes are known, values are not."""
+    """For steps too. Refine `layout` in place. Its model is a skeleton: shapes are known, values
+    are not.
+    """
 
 
 @_hookspec(firstresult=True)
@@ -128,6 +130,14 @@ def bitlathe_rescale_block(block: Block) -> Mapping[Link, Tensor] | None:
 
 
 @_hookspec(firstresult=True)
+def bitlathe_clip_block(block: Block) -> Mapping[str, Tensor] | None:
+    """After all rescaling: weights for the algorithm to round in place of those layers' own.
+
+    The float model, which an algorithm may compare with, keeps the originals.
+    """
+
+
+@_hookspec(firstresult=True)
 def bitlathe_tune_model(network: Network, grids: Mapping[str, Grid]) -> Mapping[str, Grid] | None:
     """After the last block: new grids for any of the layers, by name. The codes stay."""
 
@@ -172,7 +182,12 @@ def bitlathe_write_config(plan: Plan) -> dict[str, Any]:
 
 @_hookspec(firstresult=True)
 def bitlathe_remark(plan: Plan) -> list[str] | None:
-    """Optional. Notes for the user on what this format does with the plan."""
+    """Optional, and for steps too. Notes for the user on the plan. Raise to refuse it."""
+
+
+@_hookspec(firstresult=True)
+def bitlathe_add_tensors(plan: Plan) -> dict[str, Tensor] | None:
+    """Optional. Small tensors that follow from the plan alone, by their stored names."""
 
 
 @_hookspec(firstresult=True)

@@ -180,6 +180,8 @@ class Preset:
     inputs: Activations | None = None
     alternatives: tuple[str, ...] = ()
     """Other presets that a size budget may give some layers in its place."""
+    steps: tuple[str, ...] = ()
+    """Those that help it. They run unless the user names steps, or an algorithm without data."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -205,6 +207,8 @@ class Capabilities:
     activations: bool = False
     """Whether it can declare rounded inputs and a rounded KV cache. It then needs the hooks for
     activations, and `write_config` refuses the kinds that it lacks."""
+    rotations: bool = False
+    """Whether it can declare `Layout.rotations`."""
 
     def narrowed_to(self, number_type: str) -> "Capabilities | None":
         """What the format can hold in one number type, if it has that."""
@@ -260,6 +264,10 @@ class StepManifest(Manifest):
 
     calibration: Literal["none", "inputs", "reference"]
     """As for an algorithm. All but `rewrite_parameter` need data."""
+    unties: Callable[[Any], bool] = lambda options: False
+    """Whether, with these options, a tied output layer needs a weight of its own."""
+    as_algorithm: str | None = None
+    """If given, `--algo` takes this step's name, and means the step before that algorithm."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,6 @@
 """A checkpoint as an ordinary transformers model, with its weights dequantized.
 
-It rounds activations and the KV cache as a server would.
+It rotates and rounds activations and the KV cache as a server would.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from bitlathe._model.activations import Rounding
 from bitlathe._model.describe import tied_parameters
 from bitlathe._model.model import assign
 from bitlathe._model.skeleton import build_skeleton, quiet_transformers
-from bitlathe.contracts import LayerCall, Layout, Slot
+from bitlathe.contracts import LayerCall, Layout, Slot, hadamard
 
 
 def materialize(
@@ -54,11 +54,25 @@ def _rounding_skeleton(checkpoint: Checkpoint) -> Any:
         # Only that rewiring shows each expert's inputs.
         model = checkpoint.model.skeleton
         checkpoint.model.layer_runner = partial(_run_experts, layout, rounding)
+    for rotation in layout.rotations:
+        module = model.get_submodule(rotation.layer)
+        if rotation.side == "input":
+            module.register_forward_pre_hook(partial(_rotate_inputs, rotation.size))
+        else:
+            module.register_forward_hook(partial(_rotate_outputs, rotation.size))
     for name in modules:
         hook = partial(_round_inputs, rounding, name)
         model.get_submodule(name).register_forward_pre_hook(hook)
     rounding.intercept_caches(model)  # and it stays open
     return model
+
+
+def _rotate_inputs(size: int, _module: Any, args: Any) -> Any:
+    return hadamard(args[0], size), *args[1:]
+
+
+def _rotate_outputs(size: int, _module: Any, _args: Any, output: Tensor) -> Tensor:
+    return hadamard(output, size)
 
 
 def _round_inputs(rounding: Rounding, name: str, _module: Any, args: Any) -> Any:

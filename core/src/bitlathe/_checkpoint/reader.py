@@ -19,12 +19,15 @@ from bitlathe._plan.sites import list_sites
 from bitlathe._plan.target import grid_limits
 from bitlathe._plugins.discovery import Catalog
 from bitlathe._plugins.selection import Plugins, always_on
+from bitlathe._recipe.patterns import LayerIndex
 from bitlathe.contracts import (
     GridLimits,
     LayerSpec,
+    Layout,
     Plan,
     QuantizedWeight,
     Reading,
+    Rotation,
     Scheme,
     TensorSpec,
 )
@@ -74,6 +77,7 @@ class Checkpoint:
         stored = _WithStandIns(self.files, stored_packed)
         skeleton = build_skeleton(self.files, runnable=runnable)
         self.model = Model(self.files, stored, skeleton, self.plugins)
+        self.model.layout.rotations = _rotations(reading, self.model.layout)
         names = self._stored_names()
         draft = Plan(
             model=self.files.name,
@@ -185,3 +189,15 @@ class Checkpoint:
 
     def _dequantize(self, layer: PackedLayer) -> Tensor:
         return self.unpack(layer).dequantize()
+
+
+def _rotations(reading: Reading, layout: Layout) -> list[Rotation]:
+    rotations = []
+    for rule, side, declared in reading.rotations:
+        for layer in LayerIndex(layout).find(rule):
+            width = layer.shape[side == "input"]
+            size = declared or width
+            if layer.is_expert or size.bit_count() != 1 or width % size:
+                raise ModelError(f"The declared rotation of {layer.name} cannot be run.")
+            rotations.append(Rotation(layer.name, side, size))
+    return rotations

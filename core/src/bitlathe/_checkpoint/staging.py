@@ -41,6 +41,7 @@ class Staging:
     def write_floats(self, unit: str | None, changed: Mapping[str, Tensor]) -> None:
         """Write what is not packed: the `changed` parameters, and the rest from the source."""
         contents, model = self.target.units[unit], self._model
+        self.shards.write_all(contents.constants)
         copied = dict.fromkeys(contents.copied)
         for name in dict.fromkeys(
             p for key in contents.copied for p in self._parameters.get(key, ())

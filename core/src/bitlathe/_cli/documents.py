@@ -10,18 +10,20 @@ from bitlathe.contracts import Plan, Quality, Result, Runtime
 def of_plan(plan: Plan) -> dict[str, Any]:
     groups = defaultdict(list)
     for layer in plan.layers:
-        groups[layer.scheme, layer.reason].append(layer.spec)
+        method = plan.recipe.methods[layer.method] if layer.method else plan.recipe
+        groups[layer.scheme, layer.scheme and method.algorithm, layer.reason].append(layer.spec)
     return {
         "model": plan.model,
         "recipe": plan.recipe.model_dump(mode="json"),
         "groups": [
             {
                 "scheme": scheme and asdict(scheme),
+                "algorithm": algorithm,
                 "reason": reason,
                 "weights": sum(spec.size for spec in specs),
                 "layers": [spec.name for spec in specs],
             }
-            for (scheme, reason), specs in groups.items()
+            for (scheme, algorithm, reason), specs in groups.items()
         ],
         "patterns": [{"pattern": rule.pattern, "matches": count} for rule, count in plan.matches],
         "runtimes": of_runtimes(plan.runtimes),

@@ -32,6 +32,8 @@ def show_plan(plan: Plan, out: Console) -> None:
         out.print(f"Start     {recipe.start}")
     for step in recipe.steps:
         out.print(f"Step      {step.name} {_listed(step.options)}")
+    for name, other in recipe.methods.items():
+        out.print(f"Also      {name}, {other.observer} observer: {_listed(other.options)}")
     if recipe.kv_cache:
         out.print(f"KV cache  {recipe.kv_cache}")
     if recipe.range_observer:
@@ -50,14 +52,15 @@ def show_plan(plan: Plan, out: Console) -> None:
 
     groups = defaultdict(list)
     for layer in plan.layers:
-        groups[layer.scheme, layer.reason].append(layer.spec.name)
-    table = Table("Layers", "Scheme", "Why", "Names", box=None, pad_edge=False)
+        algorithm = (layer.method or recipe.algorithm) if layer.scheme else None
+        groups[layer.scheme, algorithm, layer.reason].append(layer.spec.name)
+    table = Table("Layers", "Scheme", "Algorithm", "Why", "Names", box=None, pad_edge=False)
     table.columns[-1].overflow = "fold"
-    for (scheme, reason), names in groups.items():
+    for (scheme, algorithm, reason), names in groups.items():
         endings = dict.fromkeys(
             re.sub(r"\.\d+\.", ".*.", re.sub(r"^.*?\.\d+\.", "", n)) for n in names
         )
-        table.add_row(str(len(names)), str(scheme or "float"), reason, some(endings, 8))
+        table.add_row(str(len(names)), str(scheme or "float"), algorithm, reason, some(endings, 8))
     out.print(table, soft_wrap=False)
     out.print()
 

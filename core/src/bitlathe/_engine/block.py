@@ -1,7 +1,8 @@
 """The `Block` that plugins get."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any, Self
 
@@ -13,15 +14,20 @@ from bitlathe._engine.calibration import Calibration, Group
 from bitlathe._engine.links import find_links
 from bitlathe._engine.network import Visit
 from bitlathe._plan.blocks import BlockPlan
+from bitlathe._plan.link_rules import LinkFilter
 from bitlathe._plugins.selection import Plugins
 from bitlathe._plugins.validation import grid_fault, scale_sets
 from bitlathe._support.tensors import is_finite
 from bitlathe.contracts import Block, Grid, Layer, Link, QuantizedWeight, Scheme, Stage, Statistics
 from bitlathe.errors import PluginError
 
+_ALL_LINKS = LinkFilter()
+
 
 class LoadedBlock(Block):
-    def __init__(self, visit: Visit, plan: BlockPlan, plugins: Plugins) -> None:
+    def __init__(
+        self, visit: Visit, plan: BlockPlan, plugins: Plugins, link_filter: LinkFilter = _ALL_LINKS
+    ) -> None:
         runner = visit.runner
         self.name, self.device, self.processes = visit.name, runner.device, visit.world.size
         self.limits, self.blocks_after = plan.limits, plan.blocks_after
@@ -39,6 +45,7 @@ class LoadedBlock(Block):
         """The changed vectors, as they will be stored."""
         self._visit, self._plugins = visit, plugins
         self._links: list[Link] | None = None
+        self._link_filter = link_filter
         self._used: dict[str, QuantizedWeight] = {}
         self._notes: dict[str, list[str]] = defaultdict(list)
 
@@ -47,6 +54,17 @@ class LoadedBlock(Block):
 
     def __exit__(self, *_: object) -> None:
         self.calibration.close()
+
+    @contextmanager
+    def narrowed(self, names: Collection[str], plugins: Plugins) -> Iterator[None]:
+        """Show an algorithm only these layers, and answer it with the observer of `plugins`."""
+        everything = self.layers, self._plugins
+        self.layers, self._plugins = {name: self.layers[name] for name in names}, plugins
+        self.start = {}
+        try:
+            yield
+        finally:
+            self.layers, self._plugins = everything
 
     def observe(self, weight: Tensor, scheme: Scheme, importance: Tensor | None = None) -> Grid:
         grid = self._plugins.call(
@@ -88,6 +106,10 @@ class LoadedBlock(Block):
         return grids
 
     def links(self) -> list[Link]:
+        links = (link for link in self.all_links() if self.layers.keys() & link.consumers)
+        return list(filter(self._link_filter.admits, links))
+
+    def all_links(self) -> list[Link]:
         if self._links is None:
             self.calibration.require_stream()
             waiting = self._visit.streams[0].waiting_at(self.name)
@@ -96,14 +118,14 @@ class LoadedBlock(Block):
                 if waiting and self._visit.world.is_leader
                 else []
             )
-            found = self._visit.world.gather(own)[0]
-            self._links = [link for link in found if self.layers.keys() & link.consumers]
-        return list(self._links)
+            self._links = self._visit.world.gather(own)[0]
+        return self._links
 
     def stages(self) -> Iterator[Stage]:
         for stage in self.calibration.stages():
-            groups = [tuple(self.layers[name] for name in names) for names in stage]
-            yield _Stage(self.calibration, groups)
+            groups = [tuple(self.layers[n] for n in names if n in self.layers) for names in stage]
+            if any(groups):
+                yield _Stage(self.calibration, [group for group in groups if group])
 
     def use(self, name: str, weight: QuantizedWeight) -> None:
         if self.calibration.has_data and self._used.get(name) is not weight:

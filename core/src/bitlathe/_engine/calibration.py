@@ -78,10 +78,12 @@ class Calibration:
         last = _REFERENCE if reference else _QUANTIZED
         self.require_stream(last)
         wanted = {layer.name for group in statistics for layer in group}
-        if not self._world.is_leader:
+        distinct = {id(sums): sums for sums in statistics.values()}.values()  # groups may share one
+        maxima = {name for sums in distinct for name in sums.maxima}
+        for sums in () if self._world.is_leader else distinct:
             # Every process starts from the same totals, and the sum must hold them once.
-            for sums in statistics.values():
-                sums.totals = {name: torch.zeros_like(total) for name, total in sums.totals.items()}
+            for name in sums.totals.keys() - maxima:
+                sums.totals[name] = torch.zeros_like(sums.totals[name])
         gatherers = {group: Gatherer() for group in statistics}
         for index in self._batches:
             waiting = [passes.run_to(index, wanted) for passes in self._passes[: last + 1]]
@@ -93,7 +95,7 @@ class Calibration:
         for group, gatherer in gatherers.items():
             for gathered in gatherer.flush():
                 statistics[group].add(gathered)
-        self._world.add_up([sums.totals for sums in statistics.values()])
+        self._world.add_up([sums.totals for sums in distinct], maxima)
 
     def forward(
         self, batch: int, tensors: Mapping[str, Tensor], reference: bool, mixed: bool | None

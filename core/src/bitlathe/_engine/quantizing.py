@@ -4,12 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from bitlathe import hooks
 from bitlathe._engine.block import LoadedBlock
 from bitlathe._engine.network import Network, Visit
 from bitlathe._engine.ranges import take_ranges
-from bitlathe._engine.rescaling import rescale
+from bitlathe._engine.rescaling import clip, rescale
 from bitlathe._model.activations import as_a_runtime
 from bitlathe._model.folding import fold, round_folded
 from bitlathe._plan.blocks import BlockPlan, BlockRecord, BlockResult
@@ -70,10 +71,9 @@ def _quantize(
         for layer in block.layers.values():
             if loss := scale_range.check(layer):
                 block.note(loss, layer.name)
-        for algorithm in (
-            each for each in (*plugins.companions, plugins) if each.of_kind("algorithm")
-        ):
-            weights = block.start = _run_algorithm(block, plan, algorithm)
+        originals = {name: layer.weight for name, layer in block.layers.items()}
+        clip(block, plugins)
+        weights = _run_methods(block, plan, plugins)
         clock.lap("quantize")
         tokens = block.calibration.finish(advance=plan.blocks_after > 0)
         clock.lap("advance")
@@ -89,36 +89,50 @@ def _quantize(
         record = BlockRecord(
             notes=block.all_notes(),
             tokens_per_expert=experts,
-            weight_errors={name: _error(block, name, weight) for name, weight in weights.items()},
+            weight_errors={n: _error(block, n, weights[n], originals[n]) for n in weights},
             seconds=clock.seconds,
         )
         floats = rescaled | block.adjusted
         return BlockResult(plan.name, weights, floats, record, rescalings, ranges)
 
 
+def _run_methods(
+    block: LoadedBlock, plan: BlockPlan, plugins: Plugins
+) -> dict[str, QuantizedWeight]:
+    """Each algorithm on its layers. A later one sees the earlier ones' results."""
+    starters = [each for each in plugins.companions if each.of_kind("algorithm")]
+    results: dict[str, QuantizedWeight] = {}
+    for method in dict.fromkeys(plan.methods.values()):
+        own = plugins.methods[method] if method else plugins
+        with block.narrowed([name for name in plan.methods if plan.methods[name] == method], own):
+            for algorithm in [own] if method else [*starters, own]:
+                block.start = _run_algorithm(block, plan, algorithm)
+            results |= block.start
+    return {name: results[name] for name in block.layers}
+
+
 def _run_algorithm(
     block: LoadedBlock, plan: BlockPlan, plugins: Plugins
 ) -> dict[str, QuantizedWeight]:
-    if not block.layers:
-        return {}
+    schemes = {spec: scheme for spec, scheme in plan.schemes.items() if spec.name in block.layers}
     results = plugins.call(hooks.bitlathe_quantize_block, block=block) or {}
     (algorithm,) = plugins.of_kind("algorithm")
-    for spec, scheme in plan.schemes.items():
+    for spec, scheme in schemes.items():
         result = results.get(spec.name)
         if fault := result_fault(result, spec.shape, scheme, plan.limits, plan.regroups):
             raise PluginError(f"The {algorithm} failed: its result for {spec.name} {fault}.")
     grids = {name: results[name].grid for name in block.layers}
-    if fault := sharing_fault(grids, plan.schemes, plan.limits):
+    if fault := sharing_fault(grids, schemes, plan.limits):
         raise PluginError(f"The {algorithm} failed: its result for {fault}.")
     for name in block.layers:
         block.use(name, results[name])
     return {name: results[name] for name in block.layers}
 
 
-def _error(block: LoadedBlock, name: str, weight: QuantizedWeight) -> float:
+def _error(block: LoadedBlock, name: str, weight: QuantizedWeight, original: Tensor) -> float:
     in_use = block.calibration.has_data
     values = block.calibration.current[name] if in_use else weight.dequantize().to(block.device)
-    return relative_error(values, block.layers[name].weight)
+    return relative_error(values, original)
 
 
 def _replay(visit: Visit, plan: BlockPlan, plugins: Plugins, result: BlockResult) -> None:

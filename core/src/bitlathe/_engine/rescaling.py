@@ -1,6 +1,7 @@
-"""Let steps rescale a block along its links, before it is quantized."""
+"""Let steps rescale a block along its links, and clip its weights, before it is quantized."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -9,7 +10,7 @@ from bitlathe import hooks
 from bitlathe._engine.block import LoadedBlock
 from bitlathe._engine.links import Probe
 from bitlathe._engine.network import Visit
-from bitlathe._model.folding import Rescaling, fold
+from bitlathe._model.folding import Rescaling, fold, storable
 from bitlathe._plan.blocks import BlockPlan
 from bitlathe._plugins.selection import Plugins
 from bitlathe._support.tensors import is_finite
@@ -26,21 +27,39 @@ def rescale(
     if not plan.schemes or plan.name == visit.runner.layout.head:
         return rescalings, notes
     for step in plugins.steps_with(hooks.bitlathe_rescale_block):
-        with LoadedBlock(visit, plan, plugins) as block:
+        link_filter, title = plan.link_filters[plugins.companions.index(step)], step.selected[0]
+        with LoadedBlock(visit, plan, plugins, link_filter) as block:
             chosen = step.call(hooks.bitlathe_rescale_block, block=block) or {}
             if not block.links():
-                block.note(f"no link was found, so the {step.selected[0]} has no effect")
+                block.note(f"no link was found, so the {title} has no effect")
+            for pattern in link_filter.idle(plan.name, block.all_links()):
+                block.note(f"the mapping of {pattern} would change the output, so it is left out")
             fault = _fault(chosen, block)
             notes |= block.all_notes()
         if not fault:
-            own = [
-                (link, link.tie(scales.detach().float().cpu())) for link, scales in chosen.items()
-            ]
+            own = [(link, _foldable(visit, link, scales)) for link, scales in chosen.items()]
             fault = None if _fold_and_check(visit, own) else "its scales change the output"
             rescalings += own
         if fault:
-            raise PluginError(f"The {step.selected[0]} failed in {plan.name}: {fault}.")
+            raise PluginError(f"The {title} failed in {plan.name}: {fault}.")
     return rescalings, notes
+
+
+def clip(block: LoadedBlock, plugins: Plugins) -> None:
+    """Put the weights that steps return in place of the block's layers."""
+    for step in plugins.steps_with(hooks.bitlathe_clip_block) if block.layers else ():
+        for name, weight in (step.call(hooks.bitlathe_clip_block, block=block) or {}).items():
+            layer = block.layers.get(name)
+            if not (layer and weight.shape == layer.weight.shape and is_finite(weight)):
+                raise PluginError(
+                    f"The {step.selected[0]} failed: {name} needs a finite weight of its shape."
+                )
+            block.layers[name] = replace(layer, weight=weight.detach().float().contiguous())
+
+
+def _foldable(visit: Visit, link: Link, scales: Tensor) -> Tensor:
+    tied = link.tie(scales.detach().float().cpu())
+    return storable(visit.runner.parameters, visit.runner.model, link, tied)
 
 
 def _fault(chosen: Mapping[Link, Any], block: LoadedBlock) -> str | None:

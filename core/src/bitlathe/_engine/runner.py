@@ -18,7 +18,7 @@ from bitlathe._engine.world import Machine
 from bitlathe._model.activations import NO_ROUNDING, Rounding
 from bitlathe._model.model import Model, assign
 from bitlathe._support.heap import Heap
-from bitlathe.contracts import LayerCall, Slot
+from bitlathe.contracts import LayerCall, Slot, hadamard
 from bitlathe.contracts._forks import watch_for_forks
 from bitlathe.contracts._products import linear
 
@@ -43,6 +43,8 @@ class Runner(ExitStack):
         self._tensors: Mapping[str, Tensor] = {}
         self._listener: Listener | None = None
         self._rounding = NO_ROUNDING
+        self._rotations = {(each.layer, each.side): each.size for each in self.layout.rotations}
+        self._rotated: tuple[Tensor, int, Tensor] | None = None
         self._forwards: dict[str, Callable[..., Any]] = {}
         self._heap = Heap()
         self.callback(self._heap.release)
@@ -131,6 +133,7 @@ class Runner(ExitStack):
         finally:
             assign(self.model.skeleton, originals)
             self._tensors, self._listener, self._rounding = {}, None, NO_ROUNDING
+            self._rotated = None
 
     def _intercept(self, name: str, replacement: Callable[..., Any]) -> None:
         module = self.model.skeleton.get_submodule(name)
@@ -142,7 +145,14 @@ class Runner(ExitStack):
         return {name: tensor.to(self.device) for name, tensor in tensors.items()}
 
     def _run_layer(self, name: str, inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return self._run_layers([LayerCall((name,), inputs)], *args, **kwargs)[0][0]
+        if size := self._rotations.get((name, "input")):
+            # Layers that read one tensor must go on doing so, or the trace would part them.
+            if self._rotated is None or self._rotated[0] is not inputs or self._rotated[1] != size:
+                self._rotated = inputs, size, hadamard(inputs, size)
+            inputs = self._rotated[2]
+        output = self._run_layers([LayerCall((name,), inputs)], *args, **kwargs)[0][0]
+        size = self._rotations.get((name, "output"))
+        return hadamard(output, size) if size else output
 
     def _run_layers(self, calls: Sequence[LayerCall], *args: Any, **kwargs: Any) -> list[list[Any]]:
         if not self._rounding.inputs:

@@ -3,7 +3,7 @@
 import atexit
 import io
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -81,8 +81,11 @@ class World:
             dist.all_gather_object(blobs, _dumped(value))
         return [value if n == self.rank else self._loaded(blob) for n, blob in enumerate(blobs)]
 
-    def add_up(self, tables: Sequence[dict[str, Tensor]]) -> None:
-        """Sum each table's tensors over the processes, in place. A missing one counts as zeros."""
+    def add_up(self, tables: Sequence[dict[str, Tensor]], maxima: Collection[str] = ()) -> None:
+        """Sum each table's tensors over the processes, in place. A missing one counts as zeros.
+
+        Of those named in `maxima`, the largest is taken instead.
+        """
         if self.size == 1:
             return
         own = [{name: (t.shape, t.dtype) for name, t in table.items()} for table in tables]
@@ -92,7 +95,9 @@ class World:
                     table[name] = torch.zeros(shape, dtype=dtype, device=self.device)
                 total = table[name].to(self.device).contiguous()
                 with _reaching_others():
-                    dist.all_reduce(total)
+                    dist.all_reduce(
+                        total, dist.ReduceOp.MAX if name in maxima else dist.ReduceOp.SUM
+                    )
                 table[name] = total.to(table[name].device)
 
     def join_rows(self, rows: Tensor | None) -> tuple[Tensor, slice]:

@@ -90,6 +90,8 @@ def _open(location: Location, access: Access) -> Checkpoint:
     checkpoint.files.refuse_adapter()
     if problems := inspect(checkpoint).problems:
         raise ModelError(f"{location} is faulty. {' '.join(problems)}")
+    if checkpoint.model.layout.rotations:
+        raise ModelError(f"{location} cannot be converted: it needs rotations at run time.")
     if checkpoint.strays:
         raise ModelError(
             f"{some(sorted(checkpoint.strays))} of {location} cannot be converted: it is packed, "
@@ -109,9 +111,9 @@ def _plan(
         plain = replace(weight, group_index=None).column_groups()
         regroups |= not torch.equal(weight.column_groups(), plain)
     layers = [
-        replace(layer, scheme=replace(layer.scheme, symmetric=True), reason="as stored")
+        replace(layer, scheme=replace(layer.scheme, symmetric=True), reason="as stored", rule=None)
         if layer.scheme and symmetric
-        else replace(layer, reason="as stored")
+        else replace(layer, reason="as stored", rule=None)
         for layer in checkpoint.plan.layers
     ]
     record = read_record(checkpoint.files.folder)
@@ -124,6 +126,8 @@ def _plan(
     if not record:
         # Another tool's config says how to read the layers, and not reliably how they were made.
         changes |= dict.fromkeys(("algorithm", "observer", "nsamples", "seqlen", "batch_size"))
+        changes |= {"steps": (), "methods": {}}
+        changes["rules"] = tuple(r.model_copy(update={"method": None}) for r in recipe.rules)
     recipe = recipe.model_copy(update=changes)
     unknown = Provenance(source=None, revision=None, device="cpu", versions=installed_versions([]))
     provenance = (record.provenance if record else unknown).model_copy(

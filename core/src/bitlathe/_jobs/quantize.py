@@ -153,6 +153,7 @@ def _provenance(
     plugins: Plugins,
     world: World,
 ) -> Provenance:
+    others = *request.companions, *request.method_plugins
     provenance = Provenance(
         source=model.files.name,
         revision=model.files.revision(),
@@ -160,7 +161,7 @@ def _provenance(
         calibration_tokens=count_tokens(sequences),
         budget=schedule.budget.text if schedule.budget else None,
         device=world.device.type,
-        versions=installed_versions([*plugins.selected, *request.packers, *request.companions]),
+        versions=installed_versions([*plugins.selected, *request.packers, *others]),
     )
     for other in world.gather(provenance):
         if changed := provenance.differences(other):

@@ -32,6 +32,20 @@ def fold(parameters: Mapping[str, Tensor], layout: Layout, rescalings: Iterable[
             slot.view(parameters[slot.parameter]).mul_(scales)
 
 
+def storable(parameters: Mapping[str, Tensor], model: Model, link: Link, scales: Tensor) -> Tensor:
+    """The nearest scales that leave a norm's weight exact in its stored type.
+
+    Rounding it afterwards would change the output, and where it is 1 + w, by a lot.
+    """
+    name = f"{link.producer}.weight"
+    if link.producer in model.layout.layers:
+        return scales
+    gains = parameters[name].cpu()[torch.tensor(link.channels)] + link.shift
+    stored = (gains / scales - link.shift).to(model.stored_dtype(name)).float() + link.shift
+    exact = gains / stored
+    return torch.where(exact.isfinite() & (exact > 0), exact, 1.0)
+
+
 def round_folded(
     parameters: Mapping[str, Tensor], model: Model, rescalings: Sequence[Rescaling]
 ) -> dict[str, Tensor]:

@@ -34,6 +34,8 @@ class Model:
         self._parts: dict[str, list[tuple[Slot, Callable[[], Tensor]]]] = {}
         self._rewriters = adapters.steps_with(hooks.bitlathe_rewrite_parameter)
         self._ties = tied_parameters(skeleton)
+        self.is_untied = False
+        """Whether the source ties the output layer, and a step needs it apart."""
 
         self.contents: dict[str | None, list[str]] = defaultdict(list)
         """The parameters and stored buffers of each block and the head; under None, the rest."""

@@ -1,6 +1,6 @@
 """Build a transformers model with no weights in it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,7 +17,9 @@ _AUTO_CLASSES = {
 }
 
 
-def build_skeleton(files: ModelFiles, *, runnable: bool) -> Any:
+def build_skeleton(
+    files: ModelFiles, *, runnable: bool, adjust: Callable[[Any], None] = lambda config: None
+) -> Any:
     """Parameters are on the meta device. If `runnable`, computed buffers such as RoPE are real."""
     trust_remote_code = files.access.trust_remote_code
     remote = [name for name in _AUTO_CLASSES if name in files.config.get("auto_map", {})]
@@ -36,6 +38,7 @@ def build_skeleton(files: ModelFiles, *, runnable: bool) -> Any:
             )
             if hasattr(config, "quantization_config"):
                 del config.quantization_config
+            adjust(config)
             auto = remote[0] if remote and trust_remote_code else _auto_class(files.name, config)
             with _empty_weights(runnable):
                 model = getattr(transformers, auto).from_config(

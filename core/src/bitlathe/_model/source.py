@@ -4,6 +4,7 @@ from bitlathe import hooks
 from bitlathe._model.files import ModelFiles
 from bitlathe._model.model import Model
 from bitlathe._model.skeleton import build_skeleton
+from bitlathe._model.untying import untied
 from bitlathe._plugins.discovery import Catalog
 from bitlathe._plugins.selection import Plugins
 from bitlathe._support.text import some
@@ -15,6 +16,9 @@ def open_model(files: ModelFiles, adapters: Plugins, *, runnable: bool) -> Model
     files.refuse_adapter()
     tensors = _float_tensors(files, adapters)
     model = Model(files, tensors, build_skeleton(files, runnable=runnable), adapters)
+    steps = (each for each in adapters.companions if each.of_kind("step"))
+    if any(step.selected[0].manifest.unties(step.options[0]) for step in steps):
+        model = untied(model, adapters, runnable)
     if faults := model.faults():
         raise ModelError(
             f"The weights of {files.name} do not fit its config ({some(faults)}): "

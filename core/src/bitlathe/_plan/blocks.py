@@ -1,6 +1,6 @@
 """One block's task and its result: all that passes between the plan, the engine and the writer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from pydantic import Field
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from bitlathe._model.activations import Site
 from bitlathe._model.folding import Rescaling
+from bitlathe._plan.link_rules import LinkFilter
 from bitlathe._plan.target import Target
 from bitlathe.contracts import GridLimits, LayerSpec, QuantizedWeight, Scheme
 from bitlathe.manifest import Options
@@ -28,6 +29,10 @@ class BlockPlan:
     """How many later blocks have something to quantize."""
     sites: Sequence[Site] = ()
     """Where its activations are rounded."""
+    methods: Mapping[str, str | None] = field(default_factory=dict)
+    """Each layer's entry in the recipe's methods. None is the run's own algorithm."""
+    link_filters: Sequence[LinkFilter] = ()
+    """One for each step."""
 
 
 class BlockRecord(Options):
@@ -54,15 +59,28 @@ class BlockResult:
     """The tensors that store its sites' static ranges, by their stored names."""
 
 
-def plan_blocks(target: Target, limits: GridLimits) -> list[BlockPlan]:
+def plan_blocks(
+    target: Target, limits: GridLimits, link_filters: Sequence[LinkFilter] = ()
+) -> list[BlockPlan]:
     units = {unit: contents for unit, contents in target.units.items() if unit}
     remaining = sum(bool(contents.packed or contents.sites) for contents in units.values())
-    regroups, blocks = target.plan.regroups, []
+    methods = {layer.spec.name: layer.method for layer in target.plan.layers}
+    blocks = []
     for number, (unit, contents) in enumerate(units.items()):
         remaining -= bool(contents.packed or contents.sites)
-        schemes = {layer.spec: layer.scheme for layer in contents.packed}
-        seed = seed_for(target.plan.recipe.seed, number)
-        blocks.append(BlockPlan(unit, schemes, limits, regroups, seed, remaining, contents.sites))
+        blocks.append(
+            BlockPlan(
+                name=unit,
+                schemes={layer.spec: layer.scheme for layer in contents.packed},
+                limits=limits,
+                regroups=target.plan.regroups,
+                seed=seed_for(target.plan.recipe.seed, number),
+                blocks_after=remaining,
+                sites=contents.sites,
+                methods={layer.spec.name: methods[layer.spec.name] for layer in contents.packed},
+                link_filters=link_filters,
+            )
+        )
     return blocks
 
 

@@ -78,12 +78,14 @@ def make_budget(request: Request, targets: list[Target], capabilities: Capabilit
 
 def as_rules(plan: Plan, choices: Sequence[Choice], schemes: Sequence[Scheme]) -> list[Rule]:
     rules = {}
+    methods = {layer.spec: layer.method for layer in plan.layers}
     for choice, scheme in zip(choices, schemes, strict=True):
         for spec in (plan.layout.layers[name] for name in choice.layers):
             whole_set = spec.fused_into if spec.is_expert else None
             pattern = rf"^{re.escape(whole_set)}\." if whole_set else spec.name
             match = "regex" if whole_set else "name"
             fields = {"pattern": pattern, "match": match, **asdict(scheme)}
+            fields["method"] = methods[spec]
             if plan.recipe.activations and not scheme.inputs:
                 fields["inputs"] = "float"
             rules[pattern] = Rule.parse(fields, "")

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from bitlathe._plan.schemes import GROUP_SIZES
 from bitlathe._plugins.discovery import Catalog, Plugin
+from bitlathe._plugins.validation import scale_sets
 from bitlathe._support.text import some
 from bitlathe.contracts import Plan, Scheme
 from bitlathe.errors import RecipeError
@@ -63,6 +64,8 @@ def able_formats(plan: Plan, catalog: Catalog) -> dict[str, Capabilities]:
 def _lack(plan: Plan, capabilities: Capabilities) -> str | None:
     if plan.regroups and not capabilities.group_index:
         return "reordered groups, which need a group index"
+    if plan.layout.rotations and not capabilities.rotations:
+        return "rotations at run time"
     if plan.recipe.kv_cache and not capabilities.activations:
         return "a quantized KV cache"
     for scheme in plan.schemes:
@@ -107,6 +110,14 @@ def require_understood(plan: Plan, plugins: Iterable[Plugin], catalog: Catalog) 
                     f"The {plugin} does not understand the number type {kind.name}, which needs "
                     f"{' and '.join(sorted(missing))}. These do: {', '.join(able) or 'none'}."
                 )
+
+
+def require_one_method_per_scale(plan: Plan) -> None:
+    methods = {layer.spec: layer.method for layer in plan.layers}
+    for members in scale_sets(dict(plan.quantized), plan.limits):
+        if len({methods[spec] for spec in members}) > 1:
+            names = some([spec.name for spec in members])
+            raise RecipeError(f"{names} share a scale, so they need one algorithm.")
 
 
 def find_problems(plan: Plan) -> list[str]:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
+from torch import Tensor
+
 from bitlathe import hooks
 from bitlathe._model.activations import Site
 from bitlathe._model.files import ModelFiles
@@ -36,6 +38,8 @@ class Contents:
     copied: list[str] = field(default_factory=list)
     extracted: dict[str, Slot] = field(default_factory=dict)
     """Float parts of a fused parameter that is stored part by part from now on."""
+    constants: dict[str, Tensor] = field(default_factory=dict)
+    """What the packer adds."""
     tensors: dict[str, TensorSpec] = field(default_factory=dict)
 
 
@@ -112,6 +116,12 @@ def list_contents(
         for site in sites:
             units[unit].tensors |= site.stored_tensors
             gone.update(site.stored_tensors)
+
+    rest, added = units[None], plugins.call(hooks.bitlathe_add_tensors, plan=plan)
+    rest.constants = added or {}
+    rest.tensors |= {
+        name: TensorSpec(tuple(t.shape), t.dtype) for name, t in rest.constants.items()
+    }
 
     owners = {
         key: unit

@@ -84,7 +84,7 @@ def estimate_peak(
         weights = _FLOAT * model.count(block.name) + sum(sizes) * (2 + _FLOAT * bool(streams))
         own = max(
             each.call(hooks.bitlathe_estimate_memory, layers=layers, batch_tokens=batch_tokens) or 0
-            for each in (plugins, *plugins.companions)
+            for each in (plugins, *plugins.companions, *plugins.methods.values())
         )
         width = waiting_width(layers, model)
         activations = min(stored + _FLOAT * streams * tokens * width, memory)

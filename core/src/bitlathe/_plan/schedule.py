@@ -4,13 +4,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from rich import filesize
+
 from bitlathe import hooks
 from bitlathe._model.model import Model
 from bitlathe._plan import memory
 from bitlathe._plan.blocks import BlockPlan, plan_blocks
 from bitlathe._plan.budget import Budget, make_budget
-from bitlathe._plan.checks import able_formats, require_understood
+from bitlathe._plan.checks import able_formats, require_one_method_per_scale, require_understood
 from bitlathe._plan.contents import file_notes
+from bitlathe._plan.link_rules import LinkFilter, resolve_link_rules, unmatched_notes
 from bitlathe._plan.memory import MEASURED_SEQUENCES, Resources
 from bitlathe._plan.scale_range import ScaleRange
 from bitlathe._plan.schemes import assign_schemes
@@ -97,12 +100,15 @@ def _schedule(
     )
     plan = assign_schemes(draft, common_capabilities(request.formats))
     if any(scheme.group_size != WHOLE_ROW for scheme in plan.schemes):
-        plan = replace(plan, regroups=request.algorithm.regroups(request.options))
+        plan = replace(plan, regroups=request.regroups)
+    link_filters = [resolve_link_rules(step, model.layout) for step in recipe.steps]
+    plan = replace(plan, notes=[*plan.notes, *_step_notes(plan, link_filters, plugins)])
     first, *others = make_targets(plan, model, request.packers, plugins, request.catalog)
     if unshared := {s.number_type for s in plan.schemes} - {k.name for k in limits.number_types}:
         raise RecipeError(f"The formats mean different things by the number type {min(unshared)}.")
+    require_one_method_per_scale(plan)
     require_understood(plan, request.grid_plugins, request.catalog)
-    blocks = plan_blocks(first, limits)
+    blocks = plan_blocks(first, limits, link_filters)
 
     measured = max(MEASURED_SEQUENCES, resources.processes) if request.settings.has_budget else 0
     if plugins.steps_with(hooks.bitlathe_tune_model):
@@ -119,6 +125,16 @@ def _schedule(
         streams=request.streams,
         spilled_bytes=max(stored - resources.memory, 0),
     )
+
+
+def _step_notes(plan: Plan, link_filters: Sequence[LinkFilter], plugins: Plugins) -> list[str]:
+    notes = []
+    for step, resolved in zip(plan.recipe.steps, link_filters, strict=True):
+        notes += unmatched_notes(step, resolved)
+    for each in plugins.steps_with(hooks.bitlathe_remark):
+        remarks = each.call(hooks.bitlathe_remark, plan=plan)
+        notes += remarks or []
+    return notes
 
 
 def _size_calibration(
@@ -148,6 +164,12 @@ def _remarks(request: Request, model: Model, plugins: Plugins) -> list[str]:
         if plugin.fault and (plugin.kind == "listener" or (plugin.kind, plugin.name) in used)
     ]
     notes += file_notes(model.files, request.catalog)
+    if model.is_untied:
+        head = model.count(model.layout.head) * model.dtype.itemsize
+        notes.append(
+            "A step unties the output layer from the embeddings. In float, that makes the file "
+            f"{filesize.decimal(head)} larger; --lm-head quantizes it."
+        )
     described = {spec.weight.parameter for spec in model.layout.layers.values()}
     in_blocks = [name for block in model.layout.blocks for name in model.contents[block]]
     sizes = {name: model.conversion.state[name].numel() for name in in_blocks}

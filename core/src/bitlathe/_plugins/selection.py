@@ -29,14 +29,19 @@ class Plugins:
         options: Mapping[str, Any] | None = None,
         listeners: Sequence[object] = (),
         companions: Sequence["Plugins"] = (),
+        methods: Mapping[str, "Plugins"] | None = None,
     ) -> None:
         self.selected = list(selected)
         self.companions = companions
-        """The steps, and an algorithm to start from. Each answers its hooks by itself."""
+        """The steps, an algorithm to start from, and the observer of ranges, in that order. Each
+        answers its hooks by itself."""
+        self.methods = methods or {}
+        """For each of the recipe's methods, its algorithm and observer."""
         self._manager = pluggy.PluginManager("bitlathe")
         self._manager.add_hookspecs(hooks)
-        for plugin in self.selected:
-            self._register(str(plugin), plugin, plugin.options(options or {}))
+        self.options = [plugin.options(options or {}) for plugin in self.selected]
+        for plugin, own in zip(self.selected, self.options, strict=True):
+            self._register(str(plugin), plugin, own)
         for number, listener in enumerate(listeners):
             self._register(f"listener {type(listener).__name__} ({number + 1})", listener, None)
 
@@ -79,7 +84,7 @@ class Plugins:
         **arguments: Arguments.kwargs,
     ) -> list[Reply]:
         """Every answer to a hook that all plugins hear."""
-        everyone = (self, *self.companions)
+        everyone = (self, *self.companions, *self.methods.values())
         return [reply for each in everyone for reply in each._call(hook.__name__, arguments)]
 
     def _call(self, name: str, arguments: Mapping[str, Any]) -> Any:
@@ -104,7 +109,8 @@ class Plugins:
 
 
 def _check_step(step: object, calibration: str) -> None:
-    needs_data = any(hasattr(step, f"bitlathe_{hook}") for hook in ("rescale_block", "tune_model"))
+    calibrated = "rescale_block", "clip_block", "tune_model"
+    needs_data = any(hasattr(step, f"bitlathe_{hook}") for hook in calibrated)
     if not (needs_data or hasattr(step, "bitlathe_rewrite_parameter")):
         raise TypeError("it implements none of a step's hooks")
     if needs_data and calibration == "none":

@@ -37,7 +37,7 @@ def resolve_step(given: Any, catalog: Catalog) -> Step:
     step = Step.parse(given, "A step")
     plugin = catalog.get("step", step.name)
     options = plugin.manifest.options.parse(step.options, f"The {plugin}")
-    return Step(name=plugin.name, options=options.model_dump(mode="json"))
+    return step.model_copy(update={"name": plugin.name, "options": options.model_dump(mode="json")})
 
 
 def default_algorithm(settings: Settings, options: Mapping[str, Any], catalog: Catalog) -> str:

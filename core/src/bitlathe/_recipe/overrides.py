@@ -10,7 +10,7 @@ from bitlathe._recipe.places import public_name
 from bitlathe._recipe.presets import Presets, preset_fields
 from bitlathe._recipe.record import PYTHON_DATA
 from bitlathe._recipe.settings import Settings
-from bitlathe.contracts import Recipe, Rule
+from bitlathe.contracts import Method, Recipe, Rule
 from bitlathe.contracts._recipe import SCHEME_FIELDS
 from bitlathe.errors import RecipeError
 from bitlathe.manifest import INTEGERS, Activations, Capabilities, Preset
@@ -44,9 +44,15 @@ def override(stored: Recipe, settings: Settings, presets: Presets) -> dict[str, 
     if flags.get("inputs") or any(isinstance(rule.inputs, Activations) for rule in rules):
         # The kernels that round inputs too are known to take only positive scales.
         flags.setdefault("signed_scales", False)
+    methods = {rule.method: Method(algorithm=rule.method) for rule in rules if rule.method}
+    inherited = [_overridden(rule, flags) for rule in stored.rules]
+    if settings.algo:  # which holds for every layer
+        inherited = [rule.model_copy(update={"method": None}) for rule in inherited]
+    else:
+        methods |= stored.methods
     if flags.get("quantize_unmatched", True):
-        rules += [_overridden(rule, flags) for rule in stored.rules]
-    return fields | flags | {"rules": rules}
+        rules += inherited
+    return fields | flags | {"rules": rules, "methods": methods}
 
 
 def _scheme_flags(preset: Preset | None, stored: Recipe) -> dict[str, Any]:
@@ -103,6 +109,7 @@ def _layer_rule(text: str, presets: Presets) -> Rule:
     fields = parse_pairs(pairs, where)
     if "asym" in fields:
         fields["symmetric"] = not Settings.parse({"asym": fields.pop("asym")}, where).asym
+    method = fields.pop("algo", "").strip().lower() or None
     if "scheme" in fields:
         preset = presets.scheme(fields.pop("scheme"))
         if preset is None:
@@ -110,4 +117,4 @@ def _layer_rule(text: str, presets: Presets) -> Rule:
         fields = {"inputs": "float"} | preset_fields(preset) | fields
     if unknown := fields.keys() - SCHEME_FIELDS:
         raise RecipeError(f"{where}: {min(unknown)} is no field of a scheme.")
-    return _own_rule(pattern, "--layer", **fields)
+    return _own_rule(pattern, "--layer", method=method, **fields)

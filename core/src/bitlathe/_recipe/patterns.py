@@ -2,13 +2,16 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
+from typing import Generic, TypeVar
 
 import regex
 
 from bitlathe.contracts import LayerSpec, Layout, Rule
 from bitlathe.errors import RecipeError
+
+Named = TypeVar("Named")
 
 MAX_PATTERN_LENGTH = 10_000
 MAX_REPEATS = 1_000
@@ -19,45 +22,16 @@ _SECONDS_PER_NAME = 1e-4
 _SEES_PAST_A_LINE = regex.compile(r"\(\?[^:]|[*+?}]\+|\[\^|\\[^d.\-_w]")
 
 
-class LayerIndex:
-    """The layers by every spelling of their names."""
+class NameIndex(Generic[Named]):
+    """Searches names for a user's regex, within limits of size and time."""
 
-    def __init__(self, layout: Layout) -> None:
-        self._layers = list(layout.layers.values())
-        self._by_name: dict[str, LayerSpec] = {}
-        self._unloaded = set(layout.unloaded)
-        self._by_class = defaultdict(list)
-        lists = [*layout.block_lists, *layout.block_list_aliases]
-        for layer in self._layers:
-            self._by_name |= dict.fromkeys(layer.spellings, layer)
-            self._by_class[layer.kind].append(layer)
-            if layer.block:
-                ending = layer.name.removeprefix(lists[0])
-                self._by_name |= {prefix + ending: layer for prefix in lists}
-        self._lines = "".join(f"{name}\n" for name in self._by_name)
+    def __init__(self, by_name: Mapping[str, Named]) -> None:
+        self._by_name = by_name
+        self._lines = "".join(f"{name}\n" for name in by_name)
         # By the processor's clock, so that a busy machine refuses no recipe.
         self._deadline = time.process_time() + MAX_SECONDS_IN_ALL
 
-    def find(self, rule: Rule) -> list[LayerSpec]:
-        text = rule.pattern
-        if rule.match == "class":
-            # GPT-2's Conv1D is a Linear in all but name.
-            return self._by_class[text] + (self._by_class["Conv1D"] if text == "Linear" else [])
-        if rule.match in ("name", "name_or_regex") and text in self._by_name:
-            return [self._by_name[text]]
-        if rule.match == "name" or (rule.match == "name_or_regex" and text in self._unloaded):
-            return []
-        if rule.match == "segments":
-            text = text[3:] if text.startswith("re:") else _segments_regex(text)
-        return list(dict.fromkeys(self._search(text, rule.pattern)))
-
-    def suggest(self, pattern: str) -> str | None:
-        depth = pattern.count(".") + 1
-        names = [name.split(".") for name in self._by_name]
-        runs = {".".join(name[i : i + depth]) for name in names for i in range(len(name))}
-        return next(iter(get_close_matches(pattern, sorted(runs), n=1)), None)
-
-    def _search(self, expression: str, shown: str) -> Iterable[LayerSpec]:
+    def search(self, expression: str, shown: str) -> list[Named]:
         repeats = 1
         for count in regex.findall(r"\{,?(\d{1,9})", expression):
             repeats *= max(int(count), 1)
@@ -98,6 +72,47 @@ class LayerIndex:
             start = lines.rfind("\n", 0, match.start()) + 1
             position = lines.index("\n", start) + 1
             yield lines[start : position - 1]
+
+
+class LayerIndex:
+    """The layers by every spelling of their names."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layers = list(layout.layers.values())
+        self._by_name: dict[str, LayerSpec] = {}
+        self._unloaded = set(layout.unloaded)
+        self._by_class = defaultdict(list)
+        lists = [*layout.block_lists, *layout.block_list_aliases]
+        for layer in self._layers:
+            self._by_name |= dict.fromkeys(layer.spellings, layer)
+            self._by_class[layer.kind].append(layer)
+            if layer.block:
+                ending = layer.name.removeprefix(lists[0])
+                self._by_name |= {prefix + ending: layer for prefix in lists}
+        self._names = NameIndex(self._by_name)
+
+    def find(self, rule: Rule) -> list[LayerSpec]:
+        excepted = {layer for other in rule.unless for layer in self.find(other)}
+        return [layer for layer in self._find(rule) if layer not in excepted]
+
+    def _find(self, rule: Rule) -> list[LayerSpec]:
+        text = rule.pattern
+        if rule.match == "class":
+            # GPT-2's Conv1D is a Linear in all but name.
+            return self._by_class[text] + (self._by_class["Conv1D"] if text == "Linear" else [])
+        if rule.match in ("name", "name_or_regex") and text in self._by_name:
+            return [self._by_name[text]]
+        if rule.match == "name" or (rule.match == "name_or_regex" and text in self._unloaded):
+            return []
+        if rule.match == "segments":
+            text = text[3:] if text.startswith("re:") else _segments_regex(text)
+        return list(dict.fromkeys(self._names.search(text, rule.pattern)))
+
+    def suggest(self, pattern: str) -> str | None:
+        depth = pattern.count(".") + 1
+        names = [name.split(".") for name in self._by_name]
+        runs = {".".join(name[i : i + depth]) for name in names for i in range(len(name))}
+        return next(iter(get_close_matches(pattern, sorted(runs), n=1)), None)
 
 
 def _segments_regex(pattern: str) -> str:

@@ -11,11 +11,17 @@ from bitlathe._model.files import Access, Location, ModelFiles
 from bitlathe._plugins.discovery import PASSING_KINDS, RESERVED_OPTIONS, Catalog, Plugin
 from bitlathe._plugins.selection import Plugins, always_on
 from bitlathe._recipe.files import locate_recipe, read_recipe
+from bitlathe._recipe.methods import (
+    choose_steps,
+    default_observer,
+    plugins_of,
+    resolve_method,
+    step_named_as_algorithm,
+)
 from bitlathe._recipe.options import (
     default_algorithm,
     refuse_stray_options,
     resolve_options,
-    resolve_step,
     written_for,
 )
 from bitlathe._recipe.overrides import (
@@ -83,9 +89,23 @@ class Request:
         return [*steps, *filter(None, [self.starter, self.range_observer])]
 
     @property
+    def method_plugins(self) -> list[Plugin]:
+        return [
+            p for method in self.recipe.methods.values() for p in plugins_of(method, self.catalog)
+        ]
+
+    @property
+    def regroups(self) -> bool:
+        algorithms = [(self.algorithm, self.options)]
+        for method in self.recipe.methods.values():
+            algorithms.append((self.catalog.get("algorithm", method.algorithm), method.options))
+        return any(algorithm.regroups(options) for algorithm, options in algorithms)
+
+    @property
     def streams(self) -> int:
         """How many copies of the calibration data go through the model: quantized, then float."""
-        users = (p for p in (self.algorithm, *self.companions) if p.kind != "observer")
+        plugins = self.algorithm, *self.companions, *self.method_plugins
+        users = (plugin for plugin in plugins if plugin.kind != "observer")
         return max(bool(self.range_observer), *(_STREAMS[p.manifest.calibration] for p in users))
 
     @property
@@ -98,7 +118,8 @@ class Request:
         helpers = [p for p in self.helpers if p.kind in ("observer", "allocator")]
         steps = [p for p in self.companions if p.kind == "step"]
         calibrated = [step for step in steps if step.manifest.calibration != "none"]
-        return [self.algorithm, *calibrated, *filter(None, [self.starter]), *helpers]
+        starters = filter(None, [self.starter])
+        return [self.algorithm, *calibrated, *starters, *self.method_plugins, *helpers]
 
     @property
     def formats(self) -> list[Capabilities]:
@@ -132,7 +153,11 @@ class Request:
         options = chain((step.options for step in self.recipe.steps), repeat(self.options))
         companions = [Plugins([p], own) for p, own in zip(self.companions, options, strict=False)]
         selected = [self.algorithm, self.packers[0], *helpers]
-        return Plugins(selected, self.options, listeners or (), companions)
+        methods = {
+            name: Plugins(plugins_of(method, self.catalog), method.options)
+            for name, method in self.recipe.methods.items()
+        }
+        return Plugins(selected, self.options, listeners or (), companions, methods)
 
     def _recorded_data(self) -> str | None:
         name = self.recipe.dataset
@@ -176,6 +201,8 @@ def _request(given: Mapping[str, Any], own: set[str], catalog: Catalog) -> Reque
         stored = stored.model_copy(update={"dataset": describe_dataset(places[0])})
 
     name = settings.algo or stored.algorithm or default_algorithm(settings, options, catalog)
+    if shorthand := step_named_as_algorithm(settings.algo, catalog):
+        name = shorthand.manifest.as_algorithm
     algorithm = catalog.get("algorithm", name)
     preset = algorithm.manifest.efforts.get(settings.effort, {})
     resolved = resolve_options(algorithm, stored, {**preset, **options})
@@ -199,12 +226,13 @@ def _request(given: Mapping[str, Any], own: set[str], catalog: Catalog) -> Reque
         owner = passing if plugin.kind in PASSING_KINDS else resolved
         owner |= resolve_options(plugin, stored, options)
     selected = [algorithm, *filter(None, [starter, range_observer]), *packers, *helpers]
-    refuse_stray_options(options, catalog, selected)
+    methods = {k: resolve_method(m, settings, options, catalog) for k, m in recipe.methods.items()}
+    partial_users = [p for method in methods.values() for p in plugins_of(method, catalog)]
+    refuse_stray_options(options, catalog, [*selected, *partial_users])
     taken = {name for plugin in selected for name in written_for(plugin, stored)}
     if dropped := sorted(stored.options.keys() - taken):
         notes.append(f"These options of the recipe are for other plugins: {', '.join(dropped)}.")
 
-    steps = stored.steps if settings.step is None else settings.step
     fields = dict(recipe) | {
         "algorithm": algorithm.name,
         "start": start,
@@ -212,7 +240,8 @@ def _request(given: Mapping[str, Any], own: set[str], catalog: Catalog) -> Reque
         "range_observer": range_observer and range_observer.name,
         "format": ",".join(packer.name for packer in packers),
         "options": resolved,
-        "steps": [resolve_step(step, catalog) for step in steps],
+        "steps": choose_steps(settings, stored, algorithm, presets, catalog),
+        "methods": methods,
         **type_defaults(settings, recipe, packers[0].capabilities(resolved)),
     }
     return Request(
@@ -270,10 +299,8 @@ def _helpers(
     settings: Settings, stored: Recipe, first: Plugin, options: Mapping[str, Any], catalog: Catalog
 ) -> list[Plugin]:
     """`first` is the algorithm that chooses the grids."""
-    default = first.manifest.observer
-    if callable(default):
-        default = default(first.options(options))
-    observer = catalog.get("observer", settings.observer or stored.observer or default)
+    name = settings.observer or stored.observer or default_observer(first, options)
+    observer = catalog.get("observer", name)
     helpers = [observer, *always_on(catalog, ("adapter", "listener"), settings.disable)]
     if settings.has_budget:
         helpers.append(catalog.get("allocator", settings.allocator or DEFAULT_ALLOCATOR))

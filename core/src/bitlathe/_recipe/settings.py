@@ -38,7 +38,7 @@ class Settings(Options):
     )
     start: str | None = _flag("Method", "NAME", "An algorithm whose result --algo refines.")
     step: list[Any] | None = _flag(
-        "Method", "STEP", "A step to run, as NAME or NAME:option=value,... Repeatable."
+        "Method", "STEP", "A step, as NAME or NAME:option=value,... Repeatable. Or none."
     )
     effort: Literal["quick", "standard", "best"] | None = _flag(
         "Method", None, "Picks the sample count and the tuning. Default: standard."
@@ -61,7 +61,7 @@ class Settings(Options):
     )
     ignore: list[str] = _flag("Scheme", "PATTERN", "Keep matching layers in float.", [])
     layer: list[str] = _flag(
-        "Scheme", "RULE", "Such as self_attn:bits=8. Or scheme, group_size, asym, number_type.", []
+        "Scheme", "RULE", "Such as self_attn:bits=8. Or scheme, algo, group_size, asym.", []
     )
     lm_head: bool | None = _flag("Scheme", None, "Quantize an untied output layer too.")
 

@@ -8,8 +8,9 @@ from bitlathe.contracts._layout import LayerCall, LayerSpec, Layout, Link, Slot
 from bitlathe.contracts._limits import GridLimits
 from bitlathe.contracts._plan import Choice, Plan, PlannedLayer, Runtime
 from bitlathe.contracts._products import operand, product
-from bitlathe.contracts._recipe import Dialect, Reading, Recipe, Rule, Step
+from bitlathe.contracts._recipe import Dialect, LinkRule, Method, Reading, Recipe, Rule, Step
 from bitlathe.contracts._results import Quality, Result, Verification
+from bitlathe.contracts._rotations import Rotation, hadamard
 from bitlathe.contracts._weights import (
     Grid,
     QuantizedWeight,
@@ -31,6 +32,8 @@ __all__ = [
     "LayerSpec",
     "Layout",
     "Link",
+    "LinkRule",
+    "Method",
     "Network",
     "Plan",
     "PlannedLayer",
@@ -39,6 +42,7 @@ __all__ = [
     "Reading",
     "Recipe",
     "Result",
+    "Rotation",
     "Row",
     "Rule",
     "Runtime",
@@ -51,6 +55,7 @@ __all__ = [
     "StoredTensors",
     "TensorSpec",
     "Verification",
+    "hadamard",
     "is_forked",
     "nearest_level",
     "operand",

@@ -1,7 +1,7 @@
 """What an algorithm or a step sees of the model: one block at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -20,7 +20,7 @@ Outcome = TypeVar("Outcome")
 class Layer:
     name: str
     weight: Tensor
-    """The original weight, float32 [out, in]. Do not change it."""
+    """The weight to round, float32 [out, in]. Do not change it."""
     scheme: Scheme
 
 
@@ -44,6 +44,8 @@ class Statistics(ABC):
     """Sums over calibration tokens. Keep them all in `totals`, which processes add up."""
 
     totals: dict[str, Tensor]
+    maxima: Collection[str] = ()
+    """The names of totals of which processes take the largest instead."""
 
     @abstractmethod
     def add(self, sample: Sample) -> None: ...

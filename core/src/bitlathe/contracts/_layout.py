@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bitlathe.contracts._rotations import Rotation
+
 
 @dataclass(frozen=True)
 class Slot:
@@ -114,6 +116,10 @@ class Layout:
     """Links that an adapter knows of. Most are found without, by watching the model run."""
     attentions: list[str] = field(default_factory=list)
     """The blocks' modules that put keys and values in the cache."""
+    projectors: list[str] = field(default_factory=list)
+    """The layers whose outputs join the tokens' embeddings, as from an image. All, or none."""
+    rotations: list[Rotation] = field(default_factory=list)
+    """Those that a step adds, or that a checkpoint declares. Every forward pass applies them."""
 
     def disk_spelling(self, module: str) -> str:
         """The source checkpoint's name for a module that holds other modules."""

@@ -23,6 +23,11 @@ class PlannedLayer:
     rule: Rule | None = None
     """The rule that gave it its scheme, if any."""
 
+    @property
+    def method(self) -> str | None:
+        """Its entry in the recipe's `methods`. None is the recipe's own algorithm."""
+        return self.rule.method if self.rule else None
+
 
 @dataclass(frozen=True)
 class Runtime:

@@ -1,6 +1,6 @@
 """What the user asked for, apart from any model."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -34,6 +34,25 @@ class Rule(Options):
     symmetric: bool | None = None
     number_type: str | None = None
     inputs: Activations | Literal["float"] | None = None
+    method: str | None = None
+    """One of the recipe's `methods`, in place of its own algorithm."""
+    unless: tuple["Rule", ...] = ()
+    """It passes over the layers that any of these match."""
+
+
+class Method(Options):
+    """An algorithm for some of the layers, with an observer and options of its own."""
+
+    algorithm: str
+    observer: str | None = None
+    options: dict[str, Any] = Field(default_factory=dict)
+
+
+class LinkRule(Options):
+    """Selects the links whose producer, and some of whose consumers, these regexes find."""
+
+    producer: str
+    consumers: tuple[str, ...]
 
 
 class Step(Options):
@@ -41,6 +60,10 @@ class Step(Options):
 
     name: str
     options: dict[str, Any] = Field(default_factory=dict)
+    links: tuple[LinkRule, ...] = ()
+    """If there are any, the step sees only the links that they select."""
+    ignore: tuple[str, ...] = ()
+    """Regexes. The step sees no link whose producer, or all of whose consumers, they find."""
 
 
 class Recipe(Options):
@@ -56,6 +79,8 @@ class Recipe(Options):
     start: str | None = None
     """An algorithm whose results `algorithm` refines."""
     steps: tuple[Step, ...] = ()
+    methods: dict[str, Method] = Field(default_factory=dict)
+    """By the names that rules call them."""
 
     bits: Bits = 4
     group_size: GroupSize | None = None
@@ -137,3 +162,5 @@ class Reading:
     """Lines for the user: keys without effect, and choices made on their behalf."""
     regroups: bool = False
     """Whether a checkpoint with this config may carry a group index."""
+    rotations: Sequence[tuple[Rule, Literal["input", "output"], int | None]] = ()
+    """Such a checkpoint's rotations at run time: the layers, the side, and a size if not all."""

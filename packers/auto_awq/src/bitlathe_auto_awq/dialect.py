@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
-from bitlathe.contracts import Dialect, Reading, Recipe, Rule
+from bitlathe.contracts import Dialect, Reading, Recipe, Rule, Step
 
 __all__ = ["read", "recognises"]
 
@@ -40,7 +40,7 @@ def read(document: Mapping[str, Any]) -> Reading:
     config = _Config.parse(document, _WHERE)
     notes = [
         *Dialect.settle([config]),
-        "The config gives the format and the scheme. AWQ's own scale search is not run.",
+        "AWQ's scale search runs before the default algorithm. --algo awq runs it alone.",
     ]
     for key, older in (("bits", "w_bit"), ("group_size", "q_group_size")):
         differs = getattr(config, older) not in (None, getattr(config, key))
@@ -50,6 +50,7 @@ def read(document: Mapping[str, Any]) -> Reading:
     spared = [rf"(?:^|\.){re.escape(name)}(?:\.|$)" for name in config.modules_to_not_convert or ()]
     fields = {
         "format": "auto_awq",
+        "steps": [Step(name="awq")],
         "bits": config.w_bit or config.bits,
         "group_size": config.q_group_size or config.group_size,
         "symmetric": not config.zero_point,

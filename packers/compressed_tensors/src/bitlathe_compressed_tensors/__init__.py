@@ -13,6 +13,7 @@ MANIFEST = PackerManifest(
         scale_dtype="model",  # readers hold scales in the model's type, whatever the file has
         number_types=tuple(NUMBER_TYPES.values()),
         activations=True,
+        rotations=True,
     ),
     presets=PRESETS,
     kv_caches=KV_CACHES,

@@ -12,7 +12,7 @@ from bitlathe_compressed_tensors._types import NUMBER_TYPES, block_type, is_mx, 
 ORDERS = {"group": "dynamic", "dynamic": "dynamic", "weight": "static", "static": "static"}
 ORDERS |= {"true": "dynamic", "false": "none", "none": "none"}
 OBSERVERS = {
-    **dict.fromkeys(("minmax", "memoryless_minmax", "static_minmax"), "minmax"),
+    **dict.fromkeys(("minmax", "memoryless", "memoryless_minmax", "static_minmax"), "minmax"),
     **dict.fromkeys(("mse", "memoryless_mse", "imatrix_mse"), "mse"),
     **dict.fromkeys(("nvfp4_expanded_mse", "nvfp4_expanded_imatrix", "fouroversix"), "mse"),
 }

@@ -12,6 +12,7 @@ from bitlathe_compressed_tensors._arguments import (
     is_declarable,
     weight_arguments,
 )
+from bitlathe_compressed_tensors._rotations import write_transforms
 from bitlathe_compressed_tensors._types import KV_CACHES, small_float
 
 IN_WORDS = "pack-quantized"
@@ -41,6 +42,8 @@ def write_config(plan: Plan) -> dict[str, Any]:
     }
     if cached := plan.recipe.kv_cache:
         config["kv_cache_scheme"] = activation_arguments(cached)
+    if plan.layout.rotations:
+        config["transform_config"] = write_transforms(plan.layout)
     return config
 
 

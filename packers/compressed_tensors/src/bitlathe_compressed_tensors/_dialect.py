@@ -1,16 +1,22 @@
 """Read a compressed-tensors config, or an llm-compressor recipe."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
-from bitlathe.contracts import Dialect, Reading, Recipe, Rule, Scheme
+from bitlathe.contracts import Dialect, Method, Reading, Recipe, Rule, Scheme, Step
 from bitlathe.errors import RecipeError
 from bitlathe.manifest import INTEGERS
 from bitlathe_compressed_tensors._arguments import OBSERVERS, ORDERS, Inputs, Weights
-from bitlathe_compressed_tensors._sections import MODIFIERS, Config, GptqModifier, Group, Modifier
+from bitlathe_compressed_tensors._modifiers import Modifier
+from bitlathe_compressed_tensors._sections import Config
+from bitlathe_compressed_tensors._stages import is_recipe, read_stages
+from bitlathe_compressed_tensors._step_modifiers import rotating_step
+from bitlathe_compressed_tensors._targets import as_rule, in_order
 
 _WHERE = "in its compressed-tensors settings"
-T = TypeVar("T")
+_UNSTATED = ""
+"""As a method's algorithm: the planner's default."""
 
 
 def read(document: Mapping[str, Any]) -> Reading | None:
@@ -18,9 +24,10 @@ def read(document: Mapping[str, Any]) -> Reading | None:
         str(document.get("quant_method")).lower() == "compressed-tensors"
         or "config_groups" in document
     ):
-        return _reading(Config.parse(document, _WHERE), [])
-    if any(key.endswith("_stage") for key in document):
-        return _reading(*_only_modifier(document))
+        return _read_config(Config.parse(document, _WHERE))
+    if is_recipe(document):
+        stages = read_stages(document)
+        return _reading(stages.roundings, stages.steps, stages.notes)
     return None
 
 
@@ -30,130 +37,155 @@ def has_group_index(config: Mapping[str, Any]) -> bool:
     return any(ORDERS.get(order) == "dynamic" for order in orders)
 
 
-def _only_modifier(document: Mapping[str, Any]) -> tuple[Modifier, list[str]]:
-    skipped: list[str] = []
-
-    def children(section: Any, ending: str) -> list[tuple[str, Any]]:
-        if not isinstance(section, Mapping):
-            raise RecipeError("its stages and modifier lists must be mappings.")
-        skipped.extend(str(key) for key in section if not str(key).lower().endswith(ending))
-        return [(str(k), v) for k, v in section.items() if str(k).lower().endswith(ending)]
-
-    lists = [
-        m for _, stage in children(document, "_stage") for _, m in children(stage, "_modifiers")
-    ]
-    found = [entry for modifiers in lists for entry in children(modifiers, "")]
-    if unknown := [name for name, _ in found if name.lower() not in MODIFIERS]:
-        raise RecipeError(f"no installed plugin provides {', '.join(unknown)}.")
-    if len(found) != 1:
-        names = ", ".join(name for name, _ in found) or "none"
-        raise RecipeError(f"a run has exactly one algorithm, and its modifiers are: {names}.")
-    name, fields = found[0]
-    notes = [f"Keys with no effect here: {', '.join(skipped)}."] if skipped else []
-    return MODIFIERS[name.lower()].parse(fields or {}, f"in {name}"), notes
+def _read_config(config: Config) -> Reading:
+    transforms = config.transform_config
+    if not (transforms and transforms.config_groups):
+        return _reading([config], [], [])
+    # Ours are named by their side and size, and llm-compressor's as in the papers.
+    names = [name.lower()[: 1 + name.lower().startswith("r")] for name in transforms.config_groups]
+    sizes = {group.head_dim for group in transforms.config_groups.values() if group.online}
+    step = rotating_step(names, sizes.pop() if len(sizes) == 1 else None)
+    notes = ["Of transform_config, only the rotations R1, R2, R4, u and v are made again."]
+    reading = _reading([config], [step] if step else [], notes)
+    return replace(reading, rotations=transforms.rotations())
 
 
-def _reading(config: Config, notes: list[str]) -> Reading:
-    groups = config.groups()
-    weights = [group.weights for group in groups if group.weights]
-    sections = [config.kv_cache_scheme, *(group.input_activations for group in groups)]
-    inputs = [section for section in sections if section]
-    notes = notes + _notes_on_keys(config, groups, weights, inputs)
-    activations = _activation_fields(config, inputs)
-    if not (weights or config.kv_cache_scheme):
-        raise RecipeError("it gives no scheme for weights.")
-    if not weights:
-        alone = {"algorithm": "rtn", "format": "compressed_tensors", "quantize_unmatched": False}
-        return Reading(Recipe.parse(alone | activations, _WHERE), notes)
-    schemes = [scheme for group in groups if (scheme := group.scheme())]
+def _reading(configs: Sequence[Config], steps: Sequence[Step], notes: list[str]) -> Reading:
+    notes = notes + _notes_on_keys(configs)
+    fields = {"format": "compressed_tensors", "quantize_unmatched": False, "steps": steps}
+    fields |= _activation_fields(configs)
+    # A later modifier replaces what an earlier one gave a layer, and the first rule decides.
+    rounding = [c for c in reversed(configs) if any(group.weights for group in c.groups())]
+    if not rounding:
+        if not fields["kv_cache"]:
+            raise RecipeError("it gives no scheme for weights.")
+        return Reading(Recipe.parse(fields | {"algorithm": "rtn"}, _WHERE), notes)
+
+    schemes = [scheme for c in rounding for group in c.groups() if (scheme := group.scheme())]
     is_plain = all(s.number_type == INTEGERS.name and not s.inputs for s in schemes)
-
-    order = _order(config, weights)
-    # A checkpoint's config does not say what made it, unless it mentions act-order.
-    algorithm: str | None = None if order == "none" else "gptq"
-    options: dict[str, Any] = {}
-    if isinstance(config, Modifier):
-        algorithm, options = config.algorithm()
-    if algorithm == "gptq":
-        options["actorder"] = order
-    elif order != "none":
-        notes.append("actorder has no effect outside a GPTQModifier.")
-    if dynamic := algorithm == "gptq" and order == "dynamic":
+    rules, methods = _rules_and_methods(rounding, is_plain, notes)
+    main = methods.pop(None)
+    everything = [main, *methods.values()]
+    if dynamic := any(method.options.get("actorder") == "dynamic" for method in everything):
+        fields["format"] = "auto_gptq"
         notes.append(
             "compressed-tensors no longer loads dynamic act-order, so the recipe's format is "
             "auto_gptq. With --actorder static the result is portable, in any format."
         )
-    observer = _agreed("observer", (OBSERVERS[(w.observer or "minmax").lower()] for w in weights))
-    options |= _observer_options(observer, weights, notes)
-    keeps_observer = algorithm or observer == "mse"
-    if not keeps_observer and any(w.observer for w in weights):
-        notes.append("observer has no effect: a config that names no algorithm gets the default's.")
-    fields = {
-        "algorithm": algorithm,
-        "format": "auto_gptq" if dynamic else "compressed_tensors",
-        "observer": observer if keeps_observer else None,
-        "options": options,
-        **_scheme_fields(schemes[0], is_plain),
-        **activations,
+    fields |= _scheme_fields(schemes[0], is_plain) | {
         "inputs": schemes[0].inputs,
-        "signed_scales": is_plain and algorithm not in ("gptq", "rtn"),
-        "rules": _rules(config, groups, is_plain),
-        "quantize_unmatched": False,
+        "algorithm": main.algorithm or None,
+        "observer": main.observer,
+        "options": main.options,
+        "methods": methods,
+        "signed_scales": is_plain and main.algorithm in (_UNSTATED, "autoround"),
+        "rules": rules,
     }
-    return Reading(Recipe.parse(fields, _WHERE), notes, regroups=dynamic)
+    return Reading(Recipe.parse(fields, _WHERE), list(dict.fromkeys(notes)), regroups=dynamic)
 
 
-def _activation_fields(config: Config, inputs: list[Inputs]) -> dict[str, Any]:
-    static = [section for section in inputs if section.activations().static]
+def _rules_and_methods(
+    configs: Sequence[Config], is_plain: bool, notes: list[str]
+) -> tuple[list[Rule], dict[str | None, Method]]:
+    """The first method, under None, is the recipe's own."""
+    rules: list[Rule] = []
+    methods: dict[str | None, Method] = {}
+    for config in configs:
+        ignored = [as_rule(entry, quantize=False) for entry in config.ignore]
+        # What one modifier ignores, an earlier one may still round.
+        is_last = config is configs[-1]
+        targets = []
+        for group in config.groups():
+            own: dict[str, Any] = {"quantize": False}
+            if group.weights and (scheme := group.scheme()):
+                name = _name_of(_method(config, group.weights, notes), methods)
+                own = _scheme_fields(scheme, is_plain) | {"method": name}
+            own["unless"] = () if is_last else ignored
+            targets += [as_rule(entry, **own) for entry in group.targets]
+        rules += (ignored if is_last else []) + in_order(targets)
+    return rules, methods
+
+
+def _name_of(method: Method, methods: dict[str | None, Method]) -> str | None:
+    """Its key in `methods`, to which it is added if it is new."""
+    for name, known in methods.items():
+        # A config names no algorithm for its groups, so they all get the first one's.
+        if known == method or _UNSTATED in (known.algorithm, method.algorithm):
+            return name
+    name = method.algorithm if methods else None
+    if name and name in methods:
+        name = f"{method.algorithm} {len(methods) + 1}"
+    methods[name] = method
+    return name
+
+
+def _method(config: Config, weights: Weights, notes: list[str]) -> Method:
+    algorithm, options = config.algorithm()
+    order, stated = config.order(weights), (weights.observer or "minmax").lower()
+    if algorithm is None and order != "none":
+        algorithm = "gptq"
+    if algorithm == "gptq":
+        options["actorder"] = order
+    elif order != "none":
+        notes.append("actorder has no effect outside a GPTQModifier.")
+    if algorithm == "rtn" and "imatrix" in stated:
+        algorithm = "imatrix"
+    observer: str | None = OBSERVERS[stated]
+    options |= _observer_options(OBSERVERS[stated], weights, notes)
+    if algorithm is None and observer != "mse":
+        observer = None
+        if weights.observer:
+            notes.append(
+                "observer has no effect: a config that names no algorithm gets the default's."
+            )
+    return Method(algorithm=algorithm or _UNSTATED, observer=observer, options=options)
+
+
+def _observer_options(observer: str, weights: Weights, notes: list[str]) -> dict[str, Any]:
+    given = dict(weights.observer_kwargs)
+    options: dict[str, Any] = {}
+    if observer == "mse" and given.keys() & {"maxshrink", "grid"}:
+        try:
+            shrink, grid = float(given.pop("maxshrink", 0.2)), float(given.pop("grid", 100))
+        except (TypeError, ValueError):
+            raise RecipeError("maxshrink and grid in observer_kwargs must be numbers.") from None
+        options = {"clip_min": 1 - shrink, "clip_steps": round(min(max(shrink * grid, 2), 1000))}
+    if given:
+        notes.append(f"These observer_kwargs have no effect here: {', '.join(given)}.")
+    return options
+
+
+def _inputs(config: Config) -> list[Inputs]:
+    sections = [config.kv_cache_scheme, *(group.input_activations for group in config.groups())]
+    return [section for section in sections if section]
+
+
+def _activation_fields(configs: Sequence[Config]) -> dict[str, Any]:
+    static = [each for config in configs for each in _inputs(config) if each.activations().static]
     observers = {OBSERVERS[(section.observer or "minmax").lower()] for section in static}
+    caches = [config.kv_cache_scheme for config in configs if config.kv_cache_scheme]
     return {
-        "kv_cache": config.kv_cache_scheme and config.kv_cache_scheme.activations(),
+        "kv_cache": caches[-1].activations() if caches else None,
         "range_observer": "mse" if "mse" in observers else None,
     }
 
 
-def _notes_on_keys(
-    config: Config, groups: list[Group], weights: list[Weights], inputs: list[Inputs]
-) -> list[str]:
-    Dialect.settle([config, *groups, *weights, *inputs])  # refuses everything in one message
+def _notes_on_keys(configs: Sequence[Config]) -> list[str]:
+    groups = [group for config in configs for group in config.groups()]
+    weights = [group.weights for group in groups if group.weights]
+    inputs = [section for config in configs for section in _inputs(config)]
+    Dialect.settle([*configs, *groups, *weights, *inputs])  # refuses everything in one message
     # A key may work in one section and not in another, so notes say where it stands.
-    notes = Dialect.settle([config])
+    notes = Dialect.settle(configs)
     notes += [f"In config_groups: {note}" for note in Dialect.settle(groups)]
     notes += [f"In weights: {note}" for note in Dialect.settle(weights)]
     notes += [f"In activations: {note}" for note in Dialect.settle(inputs)]
     if any(section.observer_kwargs for section in inputs):
         notes.append("The observer_kwargs of activations have no effect here.")
-    ignores_targets = isinstance(config, Modifier) and not isinstance(config.scheme, str)
-    if ignores_targets and "targets" in config.model_fields_set:
+    modifiers = (config for config in configs if isinstance(config, Modifier))
+    if any("targets" in m.model_fields_set and not m.uses_own_targets for m in modifiers):
         notes.append("The modifier's own targets have no effect, as each group has its own.")
     return notes
-
-
-def _order(config: Config, weights: list[Weights]) -> str:
-    own = [w.actorder for w in weights]
-    if not isinstance(config, GptqModifier):
-        return _agreed("actorder", (order or "none" for order in own))
-    fallback = config.actorder or "none"
-    stated = [fallback] if config.actorder and "actorder" in config.model_fields_set else []
-    return _agreed("actorder", [*stated, *(order or fallback for order in own)])
-
-
-def _agreed(key: str, values: Iterable[T]) -> T:
-    first, *others = dict.fromkeys(values)
-    if others:
-        raise RecipeError(f"it gives {key} as both {first} and {others[0]}; a run has one.")
-    return first
-
-
-def _observer_options(observer: str, weights: list[Weights], notes: list[str]) -> dict[str, Any]:
-    given = dict(_agreed("observer_kwargs", (tuple(w.observer_kwargs.items()) for w in weights)))
-    options: dict[str, Any] = {}
-    if observer == "mse" and given.keys() & {"maxshrink", "grid"}:
-        shrink, grid = given.pop("maxshrink", 0.2), given.pop("grid", 100)
-        options = {"clip_min": 1 - shrink, "clip_steps": round(min(max(shrink * grid, 2), 1000))}
-    if given:
-        notes.append(f"These observer_kwargs have no effect here: {', '.join(given)}.")
-    return options
 
 
 def _scheme_fields(scheme: Scheme, is_plain: bool) -> dict[str, Any]:
@@ -161,19 +193,3 @@ def _scheme_fields(scheme: Scheme, is_plain: bool) -> dict[str, Any]:
     fields = {"bits": scheme.bits, "group_size": scheme.group_size, "symmetric": scheme.symmetric}
     kinds = {"number_type": scheme.number_type, "inputs": scheme.inputs or "float"}
     return fields if is_plain else fields | kinds
-
-
-def _rules(config: Config, groups: list[Group], is_plain: bool) -> list[Rule]:
-    """`ignore` wins; then whole names, regexes in alphabetical order, and classes."""
-    targets = [_rule(t, g.scheme(), is_plain) for g in groups for t in g.targets]
-    ranks = {"name": 0, "regex": 1, "class": 2}
-    targets.sort(key=lambda rule: (ranks[rule.match], rule.pattern[4:-1] * (rule.match == "regex")))
-    return [_rule(entry, None, is_plain) for entry in config.ignore] + targets
-
-
-def _rule(entry: str, scheme: Scheme | None, is_plain: bool) -> Rule:
-    pattern, match = entry, "class" if entry[:1].isupper() and "." not in entry else "name"
-    if entry.startswith("re:"):
-        pattern, match = f"^(?:{entry[3:]})", "regex"
-    fields = _scheme_fields(scheme, is_plain) if scheme else {"quantize": False}
-    return Rule.parse({"pattern": pattern, "match": match, **fields}, f"for {entry!r}")

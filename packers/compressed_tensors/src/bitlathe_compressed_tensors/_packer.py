@@ -17,7 +17,14 @@ from bitlathe.contracts import (
 )
 from bitlathe.hooks import hookimpl
 from bitlathe.manifest import Activations, Options
-from bitlathe_compressed_tensors import _activations, _config, _dialect, _runtimes, _weights
+from bitlathe_compressed_tensors import (
+    _activations,
+    _config,
+    _dialect,
+    _rotations,
+    _runtimes,
+    _weights,
+)
 
 
 @dataclass(eq=False)
@@ -35,6 +42,14 @@ class CompressedTensors:
     @hookimpl
     def bitlathe_check_runtimes(self, plan: Plan) -> list[Runtime]:
         return _runtimes.check_runtimes(plan)
+
+    @hookimpl
+    def bitlathe_count_splits(self, plan: Plan) -> list[int] | None:
+        return [1] if plan.layout.rotations else None  # vLLM rotates only on one GPU
+
+    @hookimpl
+    def bitlathe_add_tensors(self, plan: Plan) -> dict[str, Tensor]:
+        return _rotations.matrices(plan.layout)
 
     @hookimpl
     def bitlathe_name_layer(self, layer: LayerSpec) -> str | None:

@@ -20,7 +20,7 @@ def check_runtimes(plan: Plan) -> list[Runtime]:
         everyone = f"compressed-tensors does not handle Conv1D layers{_use_auto_round(plan)}"
     elif plan.regroups:
         everyone = "compressed-tensors no longer accepts dynamic act-order"
-    vllm = rules.vllm(everyone or server_fault(plan, VLLM))
+    vllm = rules.vllm(everyone or server_fault(plan, VLLM) or _vllm_fault(plan))
     sglang = rules.sglang(everyone or server_fault(plan, SGLANG) or _sglang_fault(plan))
     return [
         _transformers(plan, everyone or _transformers_fault(plan)),
@@ -29,7 +29,14 @@ def check_runtimes(plan: Plan) -> list[Runtime]:
     ]
 
 
+def _vllm_fault(plan: Plan) -> str | None:
+    layers = (plan.layout.layers[rotation.layer] for rotation in plan.layout.rotations)
+    return "it does not rotate beside a layer with a bias" if any(k.bias for k in layers) else None
+
+
 def _sglang_fault(plan: Plan) -> str | None:
+    if plan.layout.rotations:
+        return "it does not apply rotations at run time"
     narrow = any(scheme.bits not in (4, 8) for scheme in plan.schemes)
     return "it loads this format only at 4 or 8 bits" if narrow else None
 
@@ -71,6 +78,8 @@ def _is_known_attention(module: torch.nn.Module) -> bool:
 
 def _transformers_fault(plan: Plan) -> str | None:
     schemes = expert_schemes(plan)
+    if plan.layout.rotations:
+        return "it ignores rotations at run time, and silently gives wrong logits"
     if any(spec.float_reason and spec.kind != "Linear" for spec, _ in plan.quantized):
         return "it does not load a packed router"
     if not any(schemes):

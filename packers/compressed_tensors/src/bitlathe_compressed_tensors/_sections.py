@@ -1,6 +1,7 @@
-"""The sections that compressed-tensors configs and llm-compressor recipes are made of."""
+"""The sections of a compressed-tensors config, which llm-compressor's modifiers also have."""
 
 import re
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
@@ -11,11 +12,12 @@ from bitlathe.errors import RecipeError
 from bitlathe.manifest import Activations
 from bitlathe_compressed_tensors._arguments import (
     Inputs,
-    Order,
     Weights,
     activation_arguments,
     weight_arguments,
 )
+from bitlathe_compressed_tensors._rotations import TransformConfig
+from bitlathe_compressed_tensors._targets import Names
 from bitlathe_compressed_tensors._types import PRESETS
 
 _FORMATS = {
@@ -25,12 +27,11 @@ _FORMATS = {
 }
 _INTEGER_PRESET = re.compile(r"W(?P<bits>[2-8])A(?P<input_bits>4|8|16)(?P<asym>_ASYM)?")
 
-Names = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 OptionalInputs = Annotated[Inputs | None, BeforeValidator(lambda section: section or None)]
 
 
 class Group(Dialect):
-    targets: Names
+    targets: Names = Field(default_factory=lambda: ["Linear"])
     weights: Weights | None = None
     input_activations: OptionalInputs = None
     format: str = "pack-quantized"
@@ -60,13 +61,17 @@ class Config(Dialect):
     config_groups: dict[str, Group | list[str]] = Field(default_factory=dict)
     ignore: Names = Field(default_factory=list)
     kv_cache_scheme: OptionalInputs = None
+    transform_config: TransformConfig | None = None
     quant_method: str = "compressed-tensors"
     format: str = "pack-quantized"
 
-    inert: ClassVar = {"version", "quantization_status", "global_compression_ratio"}
+    inert: ClassVar[Collection[str]] = {
+        "version",
+        "quantization_status",
+        "global_compression_ratio",
+    }
     unsupported: ClassVar = {
         "moe_sparsity_config": "sparsity",
-        "transform_config": "a transform",
         "sparsity_config": "sparsity",
     }
 
@@ -75,56 +80,15 @@ class Config(Dialect):
         return [preset(name, group) if isinstance(group, list) else group for name, group in listed]
 
     def refusals(self) -> list[str]:
-        return super().refusals() + _format_refusals(self.format)
-
-
-class Modifier(Config):
-    targets: Names = Field(default_factory=lambda: ["Linear"])
-    scheme: str | dict[str, Names] | None = None
-
-    inert: ClassVar = {
-        "sequential_targets",
-        "sequential_update",
-        "offload_hessians",
-        "index",
-        "group",
-    }
-
-    def groups(self) -> list[Group]:
-        if self.scheme and self.config_groups:
-            raise RecipeError("it gives both scheme and config_groups; keep one.")
-        if isinstance(self.scheme, str):
-            return [preset(self.scheme, self.targets)]
-        return [preset(*entry) for entry in (self.scheme or {}).items()] or super().groups()
+        transforms = self.transform_config.refusals() if self.transform_config else []
+        return super().refusals() + _format_refusals(self.format) + transforms
 
     def algorithm(self) -> tuple[str | None, dict[str, Any]]:
-        return "rtn", {}
+        """A checkpoint's config does not say what made it."""
+        return None, {}
 
-
-class GptqModifier(Modifier):
-    block_size: int = 128
-    dampening_frac: float = 0.01
-    actorder: Order = "static"
-
-    def algorithm(self) -> tuple[str | None, dict[str, Any]]:
-        # llm-compressor takes all of a block's Hessians from one pass through the float block.
-        options = {"block_size": self.block_size, "damp": self.dampening_frac}
-        return "gptq", options | {"true_sequential": False}
-
-
-class AutoRoundModifier(Modifier):
-    iters: int = 200
-    lr: float | None = None
-
-    def algorithm(self) -> tuple[str | None, dict[str, Any]]:
-        return "autoround", {"iters": self.iters, "lr": self.lr}
-
-
-MODIFIERS: dict[str, type[Modifier]] = {
-    "quantizationmodifier": Modifier,
-    "gptqmodifier": GptqModifier,
-    "autoroundmodifier": AutoRoundModifier,
-}
+    def order(self, weights: Weights) -> str:
+        return weights.actorder or "none"
 
 
 def preset(name: str, targets: list[str]) -> Group:

@@ -11,6 +11,7 @@ from bitlathe.contracts import Layout
 from bitlathe.errors import DataError
 from bitlathe.hooks import hookimpl
 from bitlathe.manifest import Options
+from bitlathe_multimodal._projectors import find_projectors
 
 _LANGUAGE_BLOCKS = re.compile(
     r"(^|\.)(language_model|text_model|text_decoder|llm|thinker\.model)"
@@ -37,6 +38,7 @@ class Multimodal:
                 for layer in layout.layers.values():
                     if not layer.name.startswith(language_model) and layer.name != layout.head:
                         layer.float_reason = "part of a tower or projector"
+                layout.projectors = find_projectors(layout, language_model)
                 break
         for layer in layout.layers.values():
             if _OTHER_MODALITY.search(layer.name):

@@ -35,6 +35,7 @@ def model_card(report: dict[str, Any], result: Result, source_card: Path | None)
         *(f"- {count} layers: {scheme}" for scheme, count in schemes.most_common()),
         *([f"- KV cache: {cached}"] if cached else []),
         f"- Algorithm: {_code(recipe['algorithm']) if recipe['algorithm'] else 'not recorded'}",
+        *(f"- On some layers: {_code(m['algorithm'])}" for m in recipe["methods"].values()),
         *(f"- Step: {_code(step['name'])}" for step in recipe["steps"]),
         *([f"- Options: {_code(options)}"] if options else []),
     ]

@@ -1,0 +1,65 @@
+"""Give a tied output layer a weight of its own, as if the source had stored one."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from bitlathe._model.describe import tied_parameters
+from bitlathe._model.model import Model
+from bitlathe._model.skeleton import build_skeleton
+from bitlathe._plugins.selection import Plugins
+from bitlathe.contracts import StoredTensors, TensorSpec
+
+_TIE = "tie_word_embeddings"
+
+
+@dataclass(frozen=True)
+class _WithCopy:
+    stored: StoredTensors
+    copy: str
+    original: str
+
+    def specs(self) -> dict[str, TensorSpec]:
+        specs = self.stored.specs()
+        return specs | {self.copy: specs[self.original]}
+
+    def read(self, name: str) -> Tensor:
+        return self.stored.read(self.original if name == self.copy else name)
+
+
+def untied(model: Model, adapters: Plugins, runnable: bool) -> Model:
+    head = f"{model.layout.head}.weight"
+    table = tied_parameters(model.skeleton).get(head)
+    if table is None:
+        return model
+    stored, sources = model.stored, model.layout.sources
+    for lacking, present in ((head, table), (table, head)):
+        if lacking not in sources and present in sources:
+            (original,) = sources[present]
+            stored = _WithCopy(stored, _stored_name(model, lacking, original), original)
+
+    # The output's config is written from this one.
+    files = model.files
+    files.config[_TIE] = False
+    if isinstance(files.config.get("text_config"), dict):
+        files.config["text_config"][_TIE] = False
+    skeleton = build_skeleton(files, runnable=runnable, adjust=_untie)
+    result = Model(files, stored, skeleton, adapters)
+    result.is_untied = True
+    return result
+
+
+def _stored_name(model: Model, parameter: str, beside: str) -> str:
+    """Under the longest prefix of the other tensor's name that loads into `parameter`."""
+    parts = beside.split(".")
+    names = (".".join([*parts[:length], parameter]) for length in range(len(parts), 0, -1))
+    # transformers also forgives the base model's prefix, which other readers do not.
+    base = f"{model.skeleton.base_model_prefix}.{parameter}"
+    fitting = (n for n in names if n != base and model.conversion.destination(n) == parameter)
+    return next(fitting, parameter)
+
+
+def _untie(config: Any) -> None:
+    for each in (config, config.get_text_config()):
+        setattr(each, _TIE, False)
