@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ from bitlathe._plugins.validation import result_fault, sharing_fault
 from bitlathe._support.clock import Clock
 from bitlathe._support.tensors import relative_error
 from bitlathe.contracts import QuantizedWeight
+from bitlathe.contracts._weights import row_runs
 from bitlathe.errors import PluginError
 
 
@@ -130,9 +132,13 @@ def _run_algorithm(
 
 
 def _error(block: LoadedBlock, name: str, weight: QuantizedWeight, original: Tensor) -> float:
-    in_use = block.calibration.has_data
-    values = block.calibration.current[name] if in_use else weight.dequantize().to(block.device)
-    return relative_error(values, original)
+    if block.calibration.has_data:
+        return relative_error(block.calibration.current[name], original)
+    squares = 0.0
+    for rows in row_runs(original):
+        part = replace(weight, codes=weight.codes[rows], grid=weight.grid.map(itemgetter(rows)))
+        squares += float(part.dequantize().to(block.device).sub_(original[rows]).norm()) ** 2
+    return squares**0.5 / max(float(original.norm()), 1e-30)
 
 
 def _replay(visit: Visit, plan: BlockPlan, plugins: Plugins, result: BlockResult) -> None:

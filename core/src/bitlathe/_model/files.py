@@ -164,12 +164,13 @@ class ModelFiles:
         """The Hub commit, or else a digest of the config and weights."""
         if self.on_hub:
             return self.folder.name
-        digest = hashlib.sha256()
-        for name in ["config.json", *self._files]:
-            if name not in self.unindexed:
-                with (self.folder / name).open("rb") as file:
-                    digest.update(hashlib.file_digest(file, "sha256").digest())
-        return f"sha256:{digest.hexdigest()}"
+        names = [name for name in ["config.json", *self._files] if name not in self.unindexed]
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            return f"sha256:{hashlib.sha256(b''.join(pool.map(self._digest, names))).hexdigest()}"
+
+    def _digest(self, name: str) -> bytes:
+        with (self.folder / name).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
 
     def _list_names(self) -> list[str]:
         if self.on_hub and (listed := hub.list_files(self.name, self.folder.name)):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from operator import itemgetter
 from typing import Protocol
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor
 
 from bitlathe.manifest import INTEGERS, WHOLE_ROW, Activations
+
+_CACHED_ELEMENTS = 2**19
 
 
 @dataclass(frozen=True)
@@ -99,8 +102,40 @@ class Grid:
 
 
 def nearest_level(values: Tensor, levels: Tensor) -> Tensor:
-    """The index of the nearest of the ascending `levels`. A tie goes to the lower."""
-    return torch.bucketize(values.contiguous(), (levels[:-1] + levels[1:]) / 2)
+    """The index of the nearest of the ascending `levels`. A tie may go either way."""
+    thresholds = (levels[:-1] + levels[1:]) / 2
+    # Between small floats, the top 16 bits of a value decide, and a table is faster than a search.
+    is_coarse = values.is_cpu and thresholds.equal(thresholds.bfloat16().float())
+    if is_coarse and values.dtype == torch.float32:
+        tops = (values.detach().contiguous().view(torch.int32) >> 16).add_(2**15)
+        return _look_up(_indices_by_top_bits(tuple(thresholds.tolist())), tops)
+    return torch.bucketize(values.contiguous(), thresholds)
+
+
+@lru_cache(16)
+def _indices_by_top_bits(thresholds: tuple[float, ...]) -> Tensor:
+    middles = (torch.arange(-(2**15), 2**15, dtype=torch.int32) << 16) + 2**15
+    return torch.bucketize(middles.view(torch.float32), torch.tensor(thresholds), out_int32=True)
+
+
+def _look_up(table: Tensor, indices: Tensor) -> Tensor:
+    return table.index_select(0, indices.flatten()).view(indices.shape)
+
+
+def row_runs(matrix: Tensor) -> list[slice]:
+    """On a CPU, runs of rows whose temporaries stay in its cache."""
+    height = max(_CACHED_ELEMENTS // matrix.shape[1], 1) if matrix.is_cpu else max(len(matrix), 1)
+    return [slice(start, start + height) for start in range(0, len(matrix), height)]
+
+
+def _nearest_codes(weight: Tensor, grid: Grid, scheme: Scheme) -> Tensor:
+    groups = scheme.grouped(weight)
+    if grid.offsets is not None:
+        groups = groups - grid.offsets[..., None]
+    steps = groups / grid.scales[..., None]
+    if grid.levels is not None:
+        return nearest_level(steps, grid.levels).flatten(1)
+    return steps.round_().add_(grid.zeros[..., None]).clamp_(0, scheme.max_code).flatten(1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,15 +152,10 @@ class QuantizedWeight:
     @classmethod
     def nearest(cls, weight: Tensor, grid: Grid, scheme: Scheme) -> "QuantizedWeight":
         """Round each weight to the nearest point of `grid`."""
-        groups = scheme.grouped(weight)
-        if grid.offsets is not None:
-            groups = groups - grid.offsets[..., None]
-        steps = groups / grid.scales[..., None]
-        if grid.levels is None:
-            codes = steps.round_().add_(grid.zeros[..., None]).clamp_(0, scheme.max_code)
-        else:
-            codes = nearest_level(steps, grid.levels)
-        return cls(codes.flatten(1).to(torch.uint8), grid, scheme)
+        codes = torch.empty(weight.shape, dtype=torch.uint8, device=weight.device)
+        for rows in row_runs(weight):
+            codes[rows] = _nearest_codes(weight[rows], grid.map(itemgetter(rows)), scheme)
+        return cls(codes, grid, scheme)
 
     def to(self, device: torch.device | str) -> "QuantizedWeight":
         """The weight on `device`, with the types that the fields promise."""
@@ -144,7 +174,7 @@ class QuantizedWeight:
     def dequantize(self) -> Tensor:
         """The float32 [out, in] weight that a runtime computes with."""
         levels, columns = self.grid.levels, self.codes.shape[1]
-        weight = self.codes.float() if levels is None else levels[self.codes.int()]
+        weight = self.codes.float() if levels is None else _look_up(levels, self.codes.int())
         if self.group_index is None and columns % self.scheme.group_width(columns) == 0:
             values, grid = self.scheme.grouped(weight), self.grid.map(lambda t: t[..., None])
         else:

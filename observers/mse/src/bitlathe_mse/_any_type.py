@@ -10,6 +10,9 @@ from torch import Tensor
 from bitlathe.contracts import Grid, GridLimits, QuantizedWeight, Scheme, is_forked
 from bitlathe_mse._integers import OPTIONS, Floats
 
+# Up to here, comparing with every threshold is faster than a binary search.
+_SHORT_TABLE = 16
+
 
 def search_any_type(
     groups: Tensor,
@@ -70,23 +73,42 @@ def _errors(
     errors: Floats,
     max_code: np.float32,
 ) -> None:
+    _, count, width = groups.shape
     for row in numba.prange(groups.shape[0]):
-        for group in range(groups.shape[1]):
-            scale, offset = scales[row, group], offsets[row, group]
-            inverse, total = np.float32(1) / scale, np.float32(0)
-            for column in range(groups.shape[2]):
-                step = (groups[row, group, column] - offset) * inverse
-                if len(levels):
-                    below, stride = 0, len(thresholds) // 2
-                    while stride:
-                        below += stride * (step > thresholds[below + stride - 1])
-                        stride //= 2
-                    level = levels[below]
-                else:
-                    level = min(max(np.rint(step), np.float32(0)), max_code)
-                error = (level - step) * scale
-                total += importance[group, column] * error * error
-            errors[row, group] = total
+        # Each step takes a whole row, in loops that the compiler can vectorise.
+        steps = np.empty(count * width, np.float32)
+        for group in range(count):
+            inverse, offset = np.float32(1) / scales[row, group], offsets[row, group]
+            own = steps[group * width :]
+            for column in range(width):
+                own[column] = (groups[row, group, column] - offset) * inverse
+        if len(levels):
+            misses = _nearest_levels(steps, levels, thresholds) - steps
+        else:
+            misses = np.minimum(np.maximum(np.rint(steps), np.float32(0)), max_code) - steps
+        for group in range(count):
+            own, total = misses[group * width :], np.float32(0)
+            for column in range(width):
+                total += importance[group, column] * own[column] * own[column]
+            errors[row, group] = total * scales[row, group] ** 2
+
+
+@numba.njit(cache=True, **OPTIONS)
+def _nearest_levels(steps: Floats, levels: Floats, thresholds: Floats) -> Floats:
+    nearest = np.full_like(steps, levels[0])
+    if len(levels) <= _SHORT_TABLE:
+        for number in range(1, len(levels)):
+            threshold, level = thresholds[number - 1], levels[number]
+            for column in range(len(steps)):
+                nearest[column] = level if steps[column] > threshold else nearest[column]
+        return nearest
+    below, stride = np.zeros(len(steps), np.uint32), len(thresholds) // 2
+    while stride:
+        upper = thresholds[stride - 1 :]
+        for column in range(len(steps)):
+            below[column] += np.uint32(stride * (steps[column] > upper[below[column]]))
+        stride //= 2
+    return levels[below]
 
 
 _parallel_errors = numba.njit(_errors, parallel=True, cache=True, **OPTIONS)

@@ -70,7 +70,11 @@ class SmoothQuantModifier(StepModifier):
     ignore: Names = Field(default_factory=list)
 
     def step(self) -> Step:
-        options = {"strength": self.smoothing_strength, "method": self.algorithm}
+        options = {
+            "strength": self.smoothing_strength,
+            "method": self.algorithm,
+            "measure": "range",
+        }
         return _rescaling("smoothquant", options, self.mappings, self.ignore)
 
 

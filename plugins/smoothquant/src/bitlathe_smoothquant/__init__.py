@@ -9,6 +9,10 @@ class SmoothQuantOptions(Options):
     strength: float = Field(
         0.5, ge=0, le=1, description="How much of the inputs' unevenness moves to the weights."
     )
+    measure: Literal["range", "rms"] | None = Field(
+        None,
+        description="A channel's size. Default: the range for a static integer scale, else rms.",
+    )
     method: Literal["smoothquant", "log_equalization"] = Field(
         "smoothquant", description="log_equalization looks at the inputs alone, with no strength."
     )
