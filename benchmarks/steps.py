@@ -49,6 +49,8 @@ def main() -> None:
     scorer = Scorer(args.model, work, list(texts))
 
     for scheme, algo, step in product(args.schemes, args.algos, args.steps):
+        if (algo, step) == ("lathe", "awq"):
+            step = "awq:clip=false"  # lathe chooses its own clipping
         row = work / f"{scheme} {algo} {step}.json"
         if not row.exists():
             output = row.with_suffix(".out")

@@ -52,6 +52,11 @@ def test_a_flag_gives_some_layers_another_algorithm(llama, run):
     result = run(llama, layer="down_proj:algo=gptq", damp=0.5, **DATA)
     assert result.plan.recipe.methods["gptq"].options["damp"] == 0.5
     assert divergence(result) < divergence(run(llama))
+    plan = bitlathe.plan(llama, layer="down_proj:algo=autoround", iters=7)
+    assert (plan.recipe.algorithm, plan.recipe.methods["autoround"].options["iters"]) == (
+        "lathe",
+        7,
+    )
     with pytest.raises(RecipeError, match="share a scale"):
         bitlathe.plan(llama, scheme="NVFP4", layer="q_proj:algo=rtn")
 

@@ -13,7 +13,7 @@ import bitlathe
 from bitlathe._plugins.discovery import Catalog
 from bitlathe._recipe.documents import parse_document, read_document
 from bitlathe._recipe.files import read_recipe
-from bitlathe._recipe.request import make_request
+from bitlathe._recipe.merging import make_request
 from bitlathe.errors import RecipeError
 
 CATALOG = Catalog()

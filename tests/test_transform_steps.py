@@ -220,3 +220,12 @@ def test_rotations_at_run_time(name, rotations, llama, run, readers):
 def test_refusals(options, words, llama):
     with pytest.raises(RecipeError, match=words):
         bitlathe.plan(llama, **options)
+
+
+def test_a_schemes_own_step_runs_unless_the_user_or_a_data_free_algorithm_says_no(llama):
+    def steps(**options):
+        return [step.name for step in bitlathe.plan(llama, scheme="W8A8", **options).recipe.steps]
+
+    assert steps() == ["smoothquant"]
+    assert steps(steps="none") == steps(algo="rtn") == []
+    assert steps(steps="rotate") == ["rotate"] and steps(algo="awq") == ["awq"]

@@ -30,8 +30,9 @@ from bitlathe._plan.schedule import Schedule, make_schedule, with_allocation
 from bitlathe._plan.target import require_no_problems
 from bitlathe._plugins.discovery import Catalog
 from bitlathe._plugins.selection import Plugins
+from bitlathe._recipe.merging import make_request
 from bitlathe._recipe.record import Provenance, installed_versions
-from bitlathe._recipe.request import Request, make_request
+from bitlathe._recipe.request import Request
 from bitlathe._support.clock import Clock
 from bitlathe.contracts import DataSource, Plan, Recipe, Result
 from bitlathe.errors import DataError, ProcessError

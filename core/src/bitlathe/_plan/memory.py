@@ -86,7 +86,8 @@ def estimate_peak(
             each.call(hooks.bitlathe_estimate_memory, layers=layers, batch_tokens=batch_tokens) or 0
             for each in (plugins, *plugins.companions, *plugins.methods.values())
         )
-        width = waiting_width(layers, model)
+        rounds_inputs = any(scheme.inputs for scheme in block.schemes.values())
+        width = waiting_width(layers, model) * (2 if rounds_inputs else 1)
         activations = min(stored + _FLOAT * streams * tokens * width, memory)
         working = max(own, 2 * _FLOAT * max(sizes)) + 2 * _FLOAT * batch_tokens * width
         peaks.append(weights + activations + working)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from bitlathe._plugins.discovery import Catalog, Plugin
-from bitlathe._recipe.options import resolve_options, resolve_step
+from bitlathe._recipe.options import default_algorithm, resolve_options, resolve_step
 from bitlathe._recipe.presets import Presets
 from bitlathe._recipe.settings import Settings
 from bitlathe.contracts import Method, Recipe, Step
@@ -38,6 +38,18 @@ def choose_steps(
     return steps
 
 
+def choose_algorithm(
+    settings: Settings, recipe: Recipe, given: Mapping[str, Any], catalog: Catalog
+) -> Plugin:
+    """The one for the layers that no method serves."""
+    if shorthand := step_named_as_algorithm(settings.algo, catalog):
+        return catalog.get("algorithm", shorthand.manifest.as_algorithm)
+    others = [catalog.get("algorithm", method.algorithm) for method in recipe.methods.values()]
+    unclaimed = {k: v for k, v in given.items() if not any(k in p.option_names for p in others)}
+    name = settings.algo or recipe.algorithm or default_algorithm(settings, unclaimed, catalog)
+    return catalog.get("algorithm", name)
+
+
 def default_observer(algorithm: Plugin, options: Mapping[str, Any]) -> str:
     default = algorithm.manifest.observer
     return default(algorithm.options(options)) if callable(default) else default
@@ -50,11 +62,9 @@ def resolve_method(
     algorithm = catalog.get("algorithm", method.algorithm)
     stored = Recipe(options=method.options)
     preset = algorithm.manifest.efforts.get(settings.effort, {})
-    options = resolve_options(algorithm, stored, given)
+    options = resolve_options(algorithm, stored, {**preset, **given})
     if algorithm.manifest.starts_from(algorithm.options(options)):
         raise RecipeError(f"With a start, the {algorithm} must serve all layers: use --algo.")
-    if not algorithm.manifest.starts_from(algorithm.options({**options, **preset})):
-        options = resolve_options(algorithm, stored, {**preset, **given})
     name = settings.observer or method.observer or default_observer(algorithm, options)
     observer = catalog.get("observer", name)
     options |= resolve_options(observer, stored, given)

@@ -13,7 +13,7 @@ from bitlathe._plugins.selection import Plugins
 from bitlathe._plugins.validation import result_fault
 from bitlathe.contracts import Block, Grid, GridLimits, QuantizedWeight, Scheme
 from bitlathe.hooks import hookimpl
-from bitlathe.manifest import INTEGERS
+from bitlathe.manifest import INTEGERS, Activations
 from bitlathe.testing._bench import Bench, contents, divergence, require
 from bitlathe.testing._packers import declared_schemes, fitting_width, scheme_options
 
@@ -151,6 +151,20 @@ def _its_grids_fit_every_format(bench: Bench) -> None:
         )
 
 
+def _its_ranges_hold_most_activations(bench: Bench) -> None:
+    if "ranges" not in bench.plugin.manifest.features:
+        return
+    values = torch.linspace(-4, 6, 201)
+    counts = (1e4 * (-values.square() / 2).exp()).long() + 1
+    scheme = Activations(bits=8, per="tensor", static=True)
+    found = Plugins([bench.plugin]).call(
+        hooks.bitlathe_observe_range, values=values, counts=counts, scheme=scheme
+    )
+    require(found is not None, "it claims the feature `ranges`, and returns none")
+    low, high = found
+    require(-12 < low < -2 < 2 < high < 12, f"for normal values its range is {low} to {high}")
+
+
 def _it_serves_a_whole_run(bench: Bench) -> None:
     _compare_with_rounding(bench, "llama", bits=4)
 
@@ -173,6 +187,7 @@ ALGORITHM = [
 ]
 OBSERVER = [
     _its_grids_fit_every_format,
+    _its_ranges_hold_most_activations,
     _it_serves_a_whole_run,
     _it_serves_the_installed_number_types,
 ]

@@ -60,13 +60,12 @@ def is_in_words(scheme: Scheme, config: Mapping[str, Any]) -> bool:
     """Whether a checkpoint packs this scheme's integers. Other tools leave some a byte each."""
     if small_float(scheme.number_type):
         return False
-    declared = config.get("format")
-    if declared == MIXED:
-        groups = config.get("config_groups", {}).values()
-        declared = next((g.get("format") for g in groups if _is_group_of(scheme, g)), None)
-    elif not any(_is_group_of(scheme, g) for g in config.get("config_groups", {}).values()):
-        declared = None  # a budget is asking about a scheme that it may choose
-    return str(declared or storage_format(scheme)).lower() == IN_WORDS
+    # A budget also asks about schemes that no group has yet.
+    groups = (g for g in config.get("config_groups", {}).values() if _is_group_of(scheme, g))
+    declared = next((group.get("format") or config.get("format") for group in groups), None)
+    return (
+        str(storage_format(scheme) if declared in (None, MIXED) else declared).lower() == IN_WORDS
+    )
 
 
 def _is_group_of(scheme: Scheme, group: Any) -> bool:

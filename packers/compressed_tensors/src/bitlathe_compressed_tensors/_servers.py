@@ -27,30 +27,30 @@ def _since(natively: str | None, as_weights: str | None = None) -> Kernel:
 
 
 VLLM = {
-    "integer weights": _since(None, _TURING),
+    "integers": _since(None, _TURING),
     "W8A8": _since(_TURING),
-    "integer weights and inputs": _since(_TURING),
+    "integers with integer inputs": _since(_TURING),
     "W4AFP8": Kernel("on Hopper (H100) alone"),
     "FP8": _since(_ADA, _TURING),
-    "FP8 weights": _since(None, _TURING),
+    "FP8A16": _since(None, _TURING),
     "NVFP4": _since(_BLACKWELL, _TURING),
-    "NVFP4 weights": _since(None, _TURING),
+    "NVFP4A16": _since(None, _TURING),
     "MXFP4": _since(_BLACKWELL, _AMPERE),
     "MXFP8": _since(_BLACKWELL, _TURING),
     # It pays no heed to the lack of input_activations.
-    "MXFP4 weights": Kernel(f"from {_BLACKWELL}, with the inputs rounded", f"from {_AMPERE}"),
-    "MXFP8 weights": Kernel(f"from {_BLACKWELL}, with the inputs rounded", f"from {_TURING}"),
+    "MXFP4A16": Kernel(f"from {_BLACKWELL}, with the inputs rounded", f"from {_AMPERE}"),
+    "MXFP8A16": Kernel(f"from {_BLACKWELL}, with the inputs rounded", f"from {_TURING}"),
     "MXFP4 with FP8 inputs": _since(_BLACKWELL),
 }
 SGLANG = {
-    "integer weights": _since(None, _AMPERE),
+    "integers": _since(None, _AMPERE),
     "W8A8": _since(_AMPERE),
     "FP8": _since(_ADA, _AMPERE),
-    "FP8 weights": _since(None, _AMPERE),
+    "FP8A16": _since(None, _AMPERE),
     "NVFP4": _since(_BLACKWELL, _AMPERE),
-    "NVFP4 weights": _since(None, _AMPERE),
+    "NVFP4A16": _since(None, _AMPERE),
     "MXFP4": _since(None, _AMPERE),
-    "MXFP4 weights": _since(None, _AMPERE),
+    "MXFP4A16": _since(None, _AMPERE),
     "MXFP8": _since(_BLACKWELL),
 }
 
@@ -64,7 +64,7 @@ def kernel_name(scheme: Scheme) -> str | None:
         return None
     element = weights.partition("_")[0]
     if inputs is None:
-        return f"{element.upper()} weights"
+        return f"{element.upper()}A16"
     if inputs.number_type == element:
         return element.upper()
     has_fp8_inputs = inputs.number_type.endswith("fp8") and not inputs.static
@@ -74,7 +74,7 @@ def kernel_name(scheme: Scheme) -> str | None:
 def _integer_kernel(scheme: Scheme) -> str | None:
     inputs, rows = scheme.inputs, NUMBER_TYPES[scheme.number_type].rows_per_scale
     if inputs is None:
-        return "integer weights" if rows == 1 else None
+        return "integers" if rows == 1 else None
     if inputs.number_type != "int":
         preset = PRESETS["W4AFP8"]
         is_preset = scheme == Scheme(preset.bits, 128, inputs=preset.inputs)
@@ -83,7 +83,7 @@ def _integer_kernel(scheme: Scheme) -> str | None:
         is_known = inputs.per == ("tensor" if inputs.static else "token")
         return "W8A8" if is_known and scheme.symmetric and rows in (1, ALL_ROWS) else None
     is_known = inputs.per in ("token", "group") and inputs.symmetric and inputs.bits in (4, 8)
-    return "integer weights and inputs" if is_known and rows == 1 else None
+    return "integers with integer inputs" if is_known and rows == 1 else None
 
 
 def server_fault(plan: Plan, kernels: dict[str, Kernel]) -> str | None:

@@ -92,16 +92,8 @@ def _in_groups(number_type: str, bits: int, size: int, static: bool = False) -> 
     )
 
 
-def _preset(
-    number_type: str, bits: int, size: int, inputs: Activations | None = None, *alternatives: str
-) -> Preset:
-    return Preset(
-        number_type=number_type,
-        bits=bits,
-        group_size=size,
-        inputs=inputs,
-        alternatives=alternatives,
-    )
+def _preset(number_type: str, bits: int, size: int, inputs: Activations | None = None) -> Preset:
+    return Preset(number_type=number_type, bits=bits, group_size=size, inputs=inputs)
 
 
 _INT8_TOKENS = Activations(bits=8)
@@ -115,11 +107,15 @@ PRESETS = {
     "W8A8": _preset("int", 8, WHOLE_ROW, _INT8_TOKENS),
     "W4A8": _preset("int", 4, 128, _INT8_TOKENS),
     "W4AFP8": _preset("int", 4, 128, _FP8_TOKENS),
-    "NVFP4": _preset("nvfp4", 4, 16, _in_groups("nvfp4", 4, 16, static=True), "FP8_DYNAMIC"),
-    "NVFP4A16": _preset("nvfp4", 4, 16, None, "FP8A16"),
-    "MXFP4": _preset("mxfp4", 4, 32, _in_groups("mxfp4", 4, 32), "MXFP8"),
-    "MXFP4A16": _preset("mxfp4", 4, 32, None, "MXFP8A16"),
+    "NVFP4": _preset("nvfp4", 4, 16, _in_groups("nvfp4", 4, 16, static=True)),
+    "NVFP4A16": _preset("nvfp4", 4, 16),
+    "MXFP4": _preset("mxfp4", 4, 32, _in_groups("mxfp4", 4, 32)),
+    "MXFP4A16": _preset("mxfp4", 4, 32),
     "MXFP8": _preset("mxfp8", 8, 32, _in_groups("mxfp8", 8, 32)),
     "MXFP8A16": _preset("mxfp8", 8, 32),
 }
+_SMOOTHED = ("W8A8", "NVFP4")
+_WIDER = {"NVFP4": "FP8_DYNAMIC", "NVFP4A16": "FP8A16", "MXFP4": "MXFP8", "MXFP4A16": "MXFP8A16"}
+PRESETS |= {name: replace(PRESETS[name], steps=("smoothquant",)) for name in _SMOOTHED}
+PRESETS |= {name: replace(PRESETS[name], alternatives=(wider,)) for name, wider in _WIDER.items()}
 KV_CACHES = {"fp8": _FP8_STATIC, "fp8_per_head": replace(_FP8_STATIC, per="head")}

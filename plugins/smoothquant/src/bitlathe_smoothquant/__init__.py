@@ -6,8 +6,11 @@ from bitlathe.manifest import GRID_FEATURES, Options, StepManifest
 
 
 class SmoothQuantOptions(Options):
-    strength: float = Field(
-        0.5, ge=0, le=1, description="How much of the inputs' unevenness moves to the weights."
+    strength: float | None = Field(
+        None,
+        ge=0,
+        le=1,
+        description="How much unevenness moves to the weights. Default: 0.5; 0.4 up to 4 bits.",
     )
     measure: Literal["range", "rms"] | None = Field(
         None,

@@ -56,14 +56,17 @@ class SmoothQuant:
             weights = [layer.weight for layer in layers]
             inputs, columns = (_ranges if measure == "range" else _roots)(totals, weights)
             if inputs.any() and columns.any():  # an expert may get no token
-                scales[link] = self._scales(_floored(inputs), _floored(columns))
+                scales[link] = self._scales(_floored(inputs), _floored(columns), layers[0].scheme)
         return scales
 
-    def _scales(self, inputs: Tensor, columns: Tensor) -> Tensor:
+    def _scales(self, inputs: Tensor, columns: Tensor, scheme: Scheme) -> Tensor:
+        strength = self.options.strength
+        if strength is None:
+            strength = 0.4 if scheme.bits <= 4 else 0.5  # coarse weights can take less
         if self.options.method == "log_equalization":
             scales = inputs / (2 + inputs).log2()
         else:
-            scales = inputs**self.options.strength / columns ** (1 - self.options.strength)
+            scales = inputs**strength / columns ** (1 - strength)
         # A common factor changes no rounding, and without it 16-bit floats keep their range.
         return scales / scales.median()
 
