@@ -48,7 +48,7 @@ def test_their_decoder_agrees_on_every_code(name):
         assert torch.equal(decoded["weight"].float(), ours.dequantize())
 
 
-@pytest.mark.parametrize("name", sorted(set(PRESETS) - {"FP8A16"}))
+@pytest.mark.parametrize("name", sorted(set(PRESETS) - {"FP8A16", "FP8_STATIC"}))
 def test_the_presets_are_theirs(name, saved):
     plan = bitlathe.plan(saved(**WIDE), scheme=name)
     (group,) = _config.write_config(plan)["config_groups"].values()

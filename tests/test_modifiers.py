@@ -173,7 +173,7 @@ def test_a_modifier_for_the_cache_alone_beside_another(llama):
         ({"OutputDistillationModifier": {}}, "no installed plugin provides"),
         ({"SpinQuantModifier": {"learnable": True}, "GPTQModifier": ALL}, "learned rotations"),
         ({"QuIPModifier": {"rotations": "w"}, "GPTQModifier": ALL}, "unknown rotation w"),
-        ({"SmoothQuantModifier": {}}, "no scheme for weights"),
+        ({"SmoothQuantModifier": {}}, "Give the weights a --scheme"),
         ({"GPTQModifier": {}}, "no scheme for weights"),
     ],
     ids=str,
@@ -181,3 +181,34 @@ def test_a_modifier_for_the_cache_alone_beside_another(llama):
 def test_what_is_still_refused(modifiers, words, llama):
     with pytest.raises(RecipeError, match=words):
         bitlathe.plan(llama, recipe=recipe(**modifiers))
+
+
+@pytest.mark.parametrize(
+    "modifiers",
+    [
+        {"QuantizationModifier": {"kv_cache_scheme": {"num_bits": 8, "type": "float"}}},
+        {"SpinQuantModifier": {}},
+    ],
+    ids=["cache", "step"],
+)
+def test_a_flag_gives_a_scheme_to_a_recipe_without_one(modifiers, llama):
+    plan = bitlathe.plan(llama, recipe=recipe(**modifiers), scheme="FP8_DYNAMIC")
+    assert len(plan.quantized) == 14 and (plan.recipe.kv_cache or plan.recipe.steps)
+
+
+def test_older_keys_and_python_tags(llama, tmp_path):
+    (path := tmp_path / "recipe.yaml").write_text("""
+a_stage:
+  b_modifiers:
+    GPTQModifier:
+      percdamp: 0.1
+      config_groups:
+        all:
+          weights:
+            type: !!python/object/apply:some.module.QuantizationType [int]
+            group_size: 32
+            actorder: group
+          input_activations: {strategy: token, dynamic: true}
+""")
+    options = bitlathe.plan(llama, recipe=path).recipe.options
+    assert (options["damp"], options["actorder"]) == (0.1, "static")

@@ -211,8 +211,12 @@ def test_rotations_at_run_time(name, rotations, llama, run, readers):
     [
         ({"steps": "rotate:online_inputs=all"}, "auto_round cannot hold rotations at run time"),
         ({"steps": "rotate:block_size=48"}, "does not divide"),
-        ({"steps": "rotate:online_outputs=true,block_size=64"}, "block size of 32"),
+        ({"steps": "rotate:online_outputs=true,block_size=64"}, "block_size, to 32"),
         ({"steps": "rotate:residual=false,values=false"}, "rotates nothing"),
+        ({"steps": "rotate:online_inputs=all,targets=nosuch"}, "finds no dense layer"),
+        ({"steps": "smoothquant:alpha=1"}, "no option alpha. It has: measure, method, strength"),
+        ({"steps": "smoothquant:method=log_equalization,strength=1"}, "takes no strength"),
+        ({"layer": "mlp:algo=awq"}, "use --step awq"),
         ({"steps": ["rotate:online_inputs=mlp"] * 2}, "Two steps"),
     ],
     ids=str,

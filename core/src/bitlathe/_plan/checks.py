@@ -95,7 +95,8 @@ def _scheme_lack(scheme: Scheme, capabilities: Capabilities) -> str | None:
     if not (able.symmetric if scheme.symmetric else able.asymmetric):
         return f"{'symmetric' if scheme.symmetric else 'asymmetric'} {weights}"
     if able.group_sizes and scheme.group_size not in able.group_sizes:
-        return f"groups of {scheme.group_size}"
+        sizes = ", ".join(map(str, able.group_sizes))
+        return f"groups of {scheme.group_size} (its {weights} have {sizes})"
     return None
 
 

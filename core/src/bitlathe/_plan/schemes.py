@@ -45,7 +45,8 @@ def assign_schemes(draft: Plan, capabilities: Capabilities) -> Plan:
     plan = _keep_odd_shapes_in_float(plan, capabilities)
     if not (plan.quantized or plan.recipe.kv_cache):
         reasons = list(dict.fromkeys(layer.reason for layer in plan.layers))
-        raise RecipeError(f"The recipe leaves nothing to quantize ({some(reasons)}).")
+        advice = "" if plan.recipe.rules else " Give the weights a --scheme."
+        raise RecipeError(f"The recipe leaves nothing to quantize ({some(reasons)}).{advice}")
     return _settle_group_sizes(plan, capabilities)
 
 

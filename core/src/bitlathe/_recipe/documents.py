@@ -78,6 +78,17 @@ class _UniqueKeyLoader(_LOADER):
         return super().construct_mapping(node, deep)
 
 
+def _plain_argument(loader: Any, name: str, node: yaml.Node) -> Any:
+    """Tools dump an enum or a device as a call with one word. The word is read, and nothing run."""
+    words = loader.construct_sequence(node, deep=True)
+    if len(words) != 1 or not re.fullmatch(r"[\w:-]+", words[0]):
+        raise ValueError(f"it holds a Python object, {name}")
+    return words[0]
+
+
+_UniqueKeyLoader.add_multi_constructor("tag:yaml.org,2002:python/object/apply:", _plain_argument)
+
+
 def _check_yaml(text: str) -> None:
     """Count values as aliases would expand them, before anything is built."""
     if len(text) > MAX_YAML_BYTES:

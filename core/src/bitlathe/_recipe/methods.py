@@ -42,6 +42,12 @@ def choose_algorithm(
     settings: Settings, recipe: Recipe, given: Mapping[str, Any], catalog: Catalog
 ) -> Plugin:
     """The one for the layers that no method serves."""
+    for method in recipe.methods.values():
+        if step := step_named_as_algorithm(method.algorithm, catalog):
+            raise RecipeError(
+                f"{step.name} is a step, which changes whole blocks: use --step {step.name}, "
+                f"and algo={step.manifest.as_algorithm} for those layers."
+            )
     if shorthand := step_named_as_algorithm(settings.algo, catalog):
         return catalog.get("algorithm", shorthand.manifest.as_algorithm)
     others = [catalog.get("algorithm", method.algorithm) for method in recipe.methods.values()]

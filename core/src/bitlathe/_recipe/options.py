@@ -36,6 +36,9 @@ def resolve_step(given: Any, catalog: Catalog) -> Step:
         given = {"name": name, "options": parse_pairs(pairs, f"--step {given!r}") if colon else {}}
     step = Step.parse(given, "A step")
     plugin = catalog.get("step", step.name)
+    if unknown := {str(key).strip().lower() for key in step.options} - plugin.option_names:
+        known = ", ".join(sorted(plugin.option_names)) or "none"
+        raise RecipeError(f"The {plugin} has no option {min(unknown)}. It has: {known}.")
     options = plugin.manifest.options.parse(step.options, f"The {plugin}")
     return step.model_copy(update={"name": plugin.name, "options": options.model_dump(mode="json")})
 

@@ -27,6 +27,9 @@ def override(stored: Recipe, settings: Settings, presets: Presets) -> dict[str, 
     if settings.scheme:
         # As in auto-round, a flag beside the preset wins.
         flags = _scheme_flags(presets.scheme(settings.scheme), stored) | flags
+    has_targets = stored.quantize_unmatched or any(rule.quantize for rule in stored.rules)
+    if not has_targets and (flags.keys() & SCHEME_FIELDS or settings.has_budget):
+        flags.setdefault("quantize_unmatched", True)  # the recipe was for the cache, or for steps
     if settings.kv_cache:
         flags["kv_cache"] = presets.kv_cache(settings.kv_cache)
     if "dataset" in flags:

@@ -49,9 +49,12 @@ class Scheme:
     def __str__(self) -> str:
         groups = "per channel" if self.group_size == WHOLE_ROW else f"groups of {self.group_size}"
         symmetry = "symmetric" if self.symmetric else "asymmetric"
-        kind = symmetry if self.number_type == INTEGERS.name else self.number_type
         inputs = f"; inputs {self.inputs}" if self.inputs else ""
-        return f"{self.bits} bit {kind}, {groups}{inputs}"
+        if self.number_type == INTEGERS.name:
+            return f"{self.bits} bit {symmetry}, {groups}{inputs}"
+        # Another type's scale may span rows too, which its name says.
+        extent = "" if self.group_size == WHOLE_ROW else f", {groups}"
+        return f"{self.bits} bit {self.number_type}{extent}{inputs}"
 
 
 @dataclass(frozen=True)

@@ -57,9 +57,10 @@ def _reading(configs: Sequence[Config], steps: Sequence[Step], notes: list[str])
     # A later modifier replaces what an earlier one gave a layer, and the first rule decides.
     rounding = [c for c in reversed(configs) if any(group.weights for group in c.groups())]
     if not rounding:
-        if not fields["kv_cache"]:
+        if not (fields["kv_cache"] or steps):
             raise RecipeError("it gives no scheme for weights.")
-        return Reading(Recipe.parse(fields | {"algorithm": "rtn"}, _WHERE), notes)
+        algorithm = "rtn" if fields["kv_cache"] else None
+        return Reading(Recipe.parse(fields | {"algorithm": algorithm}, _WHERE), notes)
 
     schemes = [scheme for c in rounding for group in c.groups() if (scheme := group.scheme())]
     is_plain = all(s.number_type == INTEGERS.name and not s.inputs for s in schemes)
@@ -69,7 +70,7 @@ def _reading(configs: Sequence[Config], steps: Sequence[Step], notes: list[str])
     if dynamic := any(method.options.get("actorder") == "dynamic" for method in everything):
         fields["format"] = "auto_gptq"
         notes.append(
-            "compressed-tensors no longer loads dynamic act-order, so the recipe's format is "
+            "compressed-tensors no longer loads dynamic act-order, so it is written as "
             "auto_gptq. With --actorder static the result is portable, in any format."
         )
     fields |= _scheme_fields(schemes[0], is_plain) | {
@@ -80,6 +81,7 @@ def _reading(configs: Sequence[Config], steps: Sequence[Step], notes: list[str])
         "methods": methods,
         "signed_scales": is_plain and main.algorithm in (_UNSTATED, "autoround"),
         "rules": rules,
+        "batch_size": next(filter(None, (getattr(c, "batch_size", None) for c in rounding)), None),
     }
     return Reading(Recipe.parse(fields, _WHERE), list(dict.fromkeys(notes)), regroups=dynamic)
 
@@ -98,7 +100,7 @@ def _rules_and_methods(
         for group in config.groups():
             own: dict[str, Any] = {"quantize": False}
             if group.weights and (scheme := group.scheme()):
-                name = _name_of(_method(config, group.weights, notes), methods)
+                name = _name_of(_method(config, group.weights, is_plain, notes), methods)
                 own = _scheme_fields(scheme, is_plain) | {"method": name}
             own["unless"] = () if is_last else ignored
             targets += [as_rule(entry, **own) for entry in group.targets]
@@ -119,11 +121,14 @@ def _name_of(method: Method, methods: dict[str | None, Method]) -> str | None:
     return name
 
 
-def _method(config: Config, weights: Weights, notes: list[str]) -> Method:
+def _method(config: Config, weights: Weights, is_plain: bool, notes: list[str]) -> Method:
     algorithm, options = config.algorithm()
     order, stated = config.order(weights), (weights.observer or "minmax").lower()
     if algorithm is None and order != "none":
         algorithm = "gptq"
+    if order == "dynamic" and isinstance(config, Modifier) and not is_plain:
+        order = "static"
+        notes.append("No reader loads dynamic act-order with this scheme, so it runs as static.")
     if algorithm == "gptq":
         options["actorder"] = order
     elif order != "none":

@@ -67,13 +67,16 @@ class Modifier(Config):
 class GptqModifier(Modifier):
     block_size: int = 128
     dampening_frac: float = 0.01
+    percdamp: float | None = None
+    """The same, in its first releases."""
     actorder: Order = "static"
 
     inert: ClassVar = {*Modifier.inert, "batched_quantization", "quantize"}
 
     def algorithm(self) -> tuple[str | None, dict[str, Any]]:
         # llm-compressor takes all of a block's Hessians from one pass through the float block.
-        options = {"block_size": self.block_size, "damp": self.dampening_frac}
+        damp = self.dampening_frac if self.percdamp is None else self.percdamp
+        options = {"block_size": self.block_size, "damp": damp}
         return "gptq", options | {"true_sequential": False}
 
     def order(self, weights: Weights) -> str:
@@ -86,6 +89,7 @@ class GptqModifier(Modifier):
 class AutoRoundModifier(Modifier):
     iters: int = 200
     lr: float | None = None
+    batch_size: int | None = None
 
     inert: ClassVar = {*Modifier.inert, "enable_torch_compile", "device_ids", "disable_opt_rtn"}
 

@@ -86,7 +86,10 @@ def _transformers_fault(plan: Plan) -> str | None:
         merged = any(layer.spec.is_expert and layer.spec.source_name for layer in plan.layers)
         return "it cannot merge float experts in this format" if merged and plan.quantized else None
     if any(spec.is_expert and not spec.source_name for spec, _ in plan.quantized):
-        return f"it cannot merge packed experts of a model stored fused{_use_auto_round(plan)}"
+        return (
+            "it cannot merge packed experts of a model stored fused, and leaves them random"
+            + _use_auto_round(plan)
+        )
     scheme = schemes.pop()
     if schemes or not (scheme and scheme.symmetric):
         return "it needs one symmetric scheme for all experts"

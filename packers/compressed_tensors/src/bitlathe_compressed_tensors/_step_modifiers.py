@@ -71,11 +71,15 @@ class SmoothQuantModifier(StepModifier):
 
     def step(self) -> Step:
         options = {
-            "strength": self.smoothing_strength,
+            "strength": self.smoothing_strength if self.algorithm == "smoothquant" else None,
             "method": self.algorithm,
             "measure": "range",
         }
         return _rescaling("smoothquant", options, self.mappings, self.ignore)
+
+    def notes(self) -> list[str]:
+        is_idle = self.algorithm != "smoothquant" and "smoothing_strength" in self.model_fields_set
+        return ["smoothing_strength has no effect on log equalization."] * is_idle
 
 
 class LogarithmicEqualizationModifier(SmoothQuantModifier):

@@ -101,6 +101,7 @@ _FP8_TOKENS = Activations(bits=8, number_type="fp8")
 _FP8_STATIC = Activations(bits=8, number_type="fp8", per="tensor", static=True)
 PRESETS = {
     "FP8": _preset("fp8_tensor", 8, WHOLE_ROW, _FP8_STATIC),
+    "FP8_STATIC": _preset("fp8", 8, WHOLE_ROW, _FP8_STATIC),
     "FP8_DYNAMIC": _preset("fp8", 8, WHOLE_ROW, _FP8_TOKENS),
     "FP8_BLOCK": _preset("fp8_block", 8, 128, _in_groups("fp8", 8, 128)),
     "FP8A16": _preset("fp8", 8, WHOLE_ROW),

@@ -1,8 +1,10 @@
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from bitlathe.manifest import GRID_FEATURES, Options, StepManifest
+
+Patterns = Annotated[tuple[str, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 
 
 class RotateOptions(Options):
@@ -16,8 +18,8 @@ class RotateOptions(Options):
         "none", description="Layers whose inputs a runtime must rotate. mlp is its last layer."
     )
     online_outputs: bool = Field(False, description="Have a runtime rotate layers' outputs too.")
-    targets: tuple[str, ...] = Field((), description="Regexes that narrow those layers.")
-    ignore: tuple[str, ...] = Field((), description="Regexes for layers to leave out of them.")
+    targets: Patterns = Field((), description="Regexes that narrow those layers.")
+    ignore: Patterns = Field((), description="Regexes for layers to leave out of them.")
 
     @property
     def is_online(self) -> bool:

@@ -44,7 +44,7 @@ def _rotations(
     if size.bit_count() != 1 or common % size:
         raise RecipeError(
             f"A rotation at run time needs a power of two that divides every layer's {side}s: "
-            f"use a block size of {common & -common}."
+            f"set the step's block_size, or a recipe's transform_block_size, to {common & -common}."
         )
     return [Rotation(layer.name, side, size) for layer in layers]
 

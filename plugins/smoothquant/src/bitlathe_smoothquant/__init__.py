@@ -1,6 +1,6 @@
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from bitlathe.manifest import GRID_FEATURES, Options, StepManifest
 
@@ -19,6 +19,12 @@ class SmoothQuantOptions(Options):
     method: Literal["smoothquant", "log_equalization"] = Field(
         "smoothquant", description="log_equalization looks at the inputs alone, with no strength."
     )
+
+    @model_validator(mode="after")
+    def _strength_has_an_effect(self) -> Self:
+        if self.method == "log_equalization" and self.strength is not None:
+            raise ValueError("log_equalization takes no strength")
+        return self
 
 
 MANIFEST = StepManifest(
