@@ -26,12 +26,16 @@ def solve_block(block: Block, options: LatheOptions) -> dict[str, QuantizedWeigh
     """Solve every stage in turn, and leave the results in use in `block`."""
     # A partial repair overfits less, and later blocks take up the rest. The last ones cannot wait.
     repair = options.repair if block.blocks_after >= 2 else min(1, 2 * options.repair)
+    damp = options.damp
+    # Most of the inherited error is then noise, which no weight can repair on other text.
+    if any(own.scheme.inputs and own.scheme.inputs.bits <= 4 for own in block.layers.values()):
+        repair, damp = repair / 2, 3 * damp
     results: dict[str, QuantizedWeight] = {}
     for stage in block.stages():
         for groups in solver.batches(stage):
             drifts = {group: _Drift(group) for group in groups}
             stage.feed(drifts, reference=True)
-            factor = solver.factorize(block, drifts, options.damp, True, _DAMPING_SKEW)
+            factor = solver.factorize(block, drifts, damp, True, _DAMPING_SKEW)
             # With Y = W X + D, the full repair gives (Y X~^T + W damping) H^-1.
             weights = solver.stack_weights(groups)
             targets = torch.stack([drift.take() for drift in drifts.values()])
