@@ -20,7 +20,7 @@ OURS = "bitlathe"
 # For each scheme, llm-compressor's recipes and their rough seconds.
 PEERS = {
     "NVFP4A16": {"gptq": 170},
-    "NVFP4": {"gptq+nvfp4_expanded_imatrix": 250},
+    "NVFP4": {"gptq+smoothquant+nvfp4_expanded_imatrix": 500},
     "MXFP4A16": {"gptq+imatrix_mse": 200},
     "W8A8": {"gptq+smoothquant": 200},
 }
