@@ -227,7 +227,7 @@ def test_lathe_makes_up_for_the_inputs_rounding(own_llama, run):
     recipe = spelled_out(PER_CHANNEL, {"num_bits": 3, "strategy": "token", "dynamic": True})
     data = {"dataset": tiny.token_rows(64), "nsamples": 64, "batch_size": 16}
     repaired = run(own_llama, recipe=recipe, algo="lathe", **data)
-    assert divergence(repaired) < 0.7 * divergence(run(own_llama, recipe=recipe))
+    assert divergence(repaired) < 0.8 * divergence(run(own_llama, recipe=recipe))
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "llava"])

@@ -54,6 +54,8 @@ NOISE = (
     "for n, r in results.items(): results[n] = QuantizedWeight.nearest(block.layers[n].weight + "
     "0.85 * (block.layers[n].weight - r.dequantize()).flip(0), r.grid, r.scheme)"
 )
+SWEEP = "installed number type"
+TAKE_ANY_TYPE = [p for p in Catalog().plugins if p.kind in ("algorithm", "observer", "step")]
 CODE = {
     "algorithm": ALGORITHM,
     "observer": OBSERVER,
@@ -67,8 +69,16 @@ CODE = {
 def test_first_party_plugins(plugin):
     suite = checks(plugin.name)
     assert len(suite) > 2
-    for check in suite.values():
-        check()
+    for title, check in suite.items():
+        if SWEEP not in title or plugin.name == "lathe":
+            check()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("plugin", TAKE_ANY_TYPE, ids=lambda plugin: plugin.name)
+def test_first_party_plugins_on_every_kind_of_number_type(plugin):
+    (check,) = (check for title, check in checks(plugin.name).items() if SWEEP in title)
+    check()
 
 
 @pytest.mark.parametrize(

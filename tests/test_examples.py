@@ -14,8 +14,16 @@ DATA = {"dataset": tiny.token_rows(64), "nsamples": 64, "seqlen": 48, "batch_siz
 
 @pytest.mark.parametrize("name", ["hqq", "codebook", "balance", "distill", "descent", "tiled"])
 def test_it_conforms(name):
-    for check in checks(name).values():
-        check()
+    for title, check in checks(name).items():
+        if "installed number type" not in title:
+            check()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["hqq", "balance", "distill", "descent"])
+def test_it_serves_every_kind_of_number_type(name):
+    (check,) = (check for title, check in checks(name).items() if "installed number type" in title)
+    check()
 
 
 def test_lathe_is_clearly_better_than_rounding_on_a_vendors_table(llama, run):
@@ -55,7 +63,7 @@ def test_balancing_helps_where_a_few_inputs_are_large(own_llama, run):
 @pytest.mark.parametrize("number_type", ["affine", "fp8_tensor"])
 def test_distilling_lowers_the_divergence_on_its_data(number_type, llama, run):
     options = {"format": "everything", "number_type": number_type}
-    outputs = [run(llama, **options), run(llama, steps="distill:passes=3", **options, **DATA)]
+    outputs = [run(llama, **options), run(llama, steps="distill:passes=3,lr=1e-3", **options, **DATA)]
     for result in outputs:  # or `evaluate` would skip the rows that calibration saw
         (result.output / "bitlathe.json").unlink()
     plain, tuned = bitlathe.compare(

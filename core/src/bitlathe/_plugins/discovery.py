@@ -111,17 +111,17 @@ class Catalog:
         if plugin is None:
             raise PluginError(
                 f"No {kind} named '{name}' is installed (there is: "
-                f"{', '.join(installed) or 'none'}).{_remedy(name.strip().lower(), installed)}"
+                f"{', '.join(installed) or 'none'}).{_remedy(kind, name.strip().lower(), installed)}"
             )
         if plugin.fault:
             raise PluginError(f"The {plugin} cannot be used: {plugin.fault}.")
         return plugin
 
 
-def _remedy(name: str, installed: Mapping[str, Plugin]) -> str:
+def _remedy(kind: str, name: str, installed: Mapping[str, Plugin]) -> str:
     # In a checkout, a plugin that is not installed may lie at hand.
     for project in Path().glob(f"*/{name}/pyproject.toml") if name.isidentifier() else ():
-        if "bitlathe." in project.read_text(errors="replace"):
+        if f"bitlathe.{kind}s" in project.read_text(errors="replace"):
             return f" Install it: pip install ./{project.parent}"
     containing = [known for known in installed if name and name in known]
     near = containing or get_close_matches(name, installed, n=1, cutoff=0.8)
