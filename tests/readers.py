@@ -34,6 +34,7 @@ SYMPTOMS = {
     "ignores rotations at run time": "the logits are off by",
     "drops the global scale": "the logits are off by",
     "cannot decode": f"{_NOT_MERGED}|{_NO_EXPERTS}|the logits are off by",
+    "fails on packed embeddings": "'Embedding' object has no attribute 'weight'|is not an nn.Param",
     "does not load a packed router": _NO_ROUTER,
     "does not replace layers of class": _NO_ROUTER,
     "packed output layer or router": rf"^missing keys: lm_head\.weight$|{_NO_ROUTER}",
@@ -77,12 +78,18 @@ def llama_cpp(program, *words):
     return done.stdout
 
 
+def gguf_file(folder):
+    (path,) = folder.glob("*.gguf")
+    return path
+
+
 def llama_cpp_error(output, prompt, scratch):
     """How far llama.cpp's logits after `prompt` are from ours, as a share of their norm."""
     saving = ["--save-logits", "--logits-output-dir", scratch]
-    llama_cpp("llama-debug", "-m", output / "model.gguf", "-p", prompt, *saving)
-    ids = np.fromfile(scratch / "llamacpp-model-tokens.bin", np.int32)
-    theirs = torch.from_numpy(np.fromfile(scratch / "llamacpp-model.bin", np.float32))
+    path = output if output.is_file() else gguf_file(output)
+    llama_cpp("llama-debug", "-m", path, "-p", prompt, "-c", "256", "-t", "1", *saving)
+    ids = np.fromfile(scratch / f"llamacpp-{path.stem}-tokens.bin", np.int32)
+    theirs = torch.from_numpy(np.fromfile(scratch / f"llamacpp-{path.stem}.bin", np.float32))
     ours = bitlathe.load(output, device="cpu")(torch.tensor(ids)[None].long()).logits[0, -1]
     return theirs.dist(ours) / ours.norm()
 

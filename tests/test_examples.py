@@ -63,7 +63,10 @@ def test_balancing_helps_where_a_few_inputs_are_large(own_llama, run):
 @pytest.mark.parametrize("number_type", ["affine", "fp8_tensor"])
 def test_distilling_lowers_the_divergence_on_its_data(number_type, llama, run):
     options = {"format": "everything", "number_type": number_type}
-    outputs = [run(llama, **options), run(llama, steps="distill:passes=3,lr=1e-3", **options, **DATA)]
+    outputs = [
+        run(llama, **options),
+        run(llama, steps="distill:passes=3,lr=1e-3", **options, **DATA),
+    ]
     for result in outputs:  # or `evaluate` would skip the rows that calibration saw
         (result.output / "bitlathe.json").unlink()
     plain, tuned = bitlathe.compare(

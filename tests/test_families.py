@@ -74,7 +74,7 @@ def test_gptqmodel_fails_where_the_table_goes_through_auto_round(family, saved, 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_llama_cpp_loads_it_unless_the_plan_refuses(family, saved, run, tmp_path):
     if family_table()[family, "gguf"] == "refused":
-        with pytest.raises(RecipeError, match=f"gguf cannot hold the model type {family} "):
+        with pytest.raises(RecipeError, match="gguf cannot hold the model type"):
             bitlathe.plan(saved(family), format="gguf")
         return
     assert family_table()[family, "gguf"] == "yes"

@@ -12,7 +12,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from readers import llama_cpp, llama_cpp_error
+from readers import gguf_file, llama_cpp, llama_cpp_error
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import bitlathe
@@ -32,17 +32,48 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 16,
 }
+LINEAR = {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "short_factor": [1.0 + n / 4 for n in range(12)],
+    "long_factor": [2.0 + n for n in range(12)],
+    "partial_rotary_factor": 0.75,
+}
+TWO_ROPES = {
+    "full_attention": LINEAR,
+    "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+}
 MODELS = [
     ("llama", {}),
     ("llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),
     ("mistral", {"sliding_window": None}),
-    ("qwen2", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}}),
+    ("qwen2", {"rope_parameters": LINEAR}),
     ("qwen3", {"head_dim": 64}),
+    ("gemma2", {}),
+    ("gemma3_text", {"rope_parameters": TWO_ROPES}),
+    ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 512}),
+    ("granite", {"attention_bias": True}),
+    ("granitemoehybrid", {}),
+    ("gpt_neox", {}),
+    ("gpt_neox", {"use_parallel_residual": False}),
+    ("mixtral", {}),
+    ("qwen3_moe", {}),
+    ("granitemoe", {}),
 ]
+FAMILY_SPLITTERS = {
+    **dict.fromkeys(("mistral", "mixtral", "phi3"), "sentencepiece"),
+    **dict.fromkeys(("gemma2", "gemma3_text", "gemma3"), "gemma"),
+    **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), "qwen2"),
+    **dict.fromkeys(("granite", "granitemoe"), "smollm"),
+    "granitemoehybrid": "dbrx",
+    "gpt_neox": "gpt-2",
+}
+CHAT = "{% for m in messages %}[{{ m.role }}]{{ m.content }}.{% endfor %}[you]"
 
 
 def trained_tokenizer(splitter):
-    if splitter == "sentencepiece":
+    if splitter in ("sentencepiece", "gemma"):
         backend = Tokenizer(models.BPE(unk_token="<unk>"))
         backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
         backend.train_from_iterator(
@@ -52,11 +83,12 @@ def trained_tokenizer(splitter):
         learnt = json.loads(backend.to_str())["model"]
         tokens = [*learnt["vocab"], *(f"<0x{byte:02X}>" for byte in range(256))]
         merges = [tuple(pair) for pair in learnt["merges"]]
-        return transformers.LlamaTokenizer(
-            vocab={t: n for n, t in enumerate(tokens)}, merges=merges
-        )
-    steps = next(steps for steps, name in SPLITTERS.items() if name == splitter)
-    backend = Tokenizer(models.BPE())
+        kind = transformers.GemmaTokenizer if splitter == "gemma" else transformers.LlamaTokenizer
+        return kind(vocab={t: n for n, t in enumerate(tokens)}, merges=merges)
+    steps = next(
+        s for s, name in SPLITTERS.items() if name == splitter.replace("dbrx", "llama-bpe")
+    )
+    backend = Tokenizer(models.BPE(ignore_merges=splitter == "llama-bpe"))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     # Trained without splitting, its merges span words, so a wrong split gives other tokens.
     alphabet = pre_tokenizers.ByteLevel.alphabet()
@@ -77,9 +109,11 @@ def trained_tokenizer(splitter):
     )
 
 
-def save(folder, family="llama", splitter="gpt-2", **changes):
+def save(folder, family="llama", splitter="gpt-2", template=None, **changes):
     tiny.build(family, vocab_size=384, **changes).save_pretrained(folder)
-    trained_tokenizer(splitter).save_pretrained(folder)
+    tokenizer = trained_tokenizer(splitter)
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
     return folder
 
 
@@ -118,14 +152,37 @@ def test_it_holds_the_codes_of_any_other_format(run, tmp_path):
 
 @needs_llama_cpp
 @pytest.mark.parametrize(("family", "changes"), MODELS, ids=str)
-@pytest.mark.parametrize("bits", [4, 8])
-def test_llama_cpp_gives_our_logits(family, changes, bits, run, tmp_path):
-    output = run(save(tmp_path / "source", family, **changes), format="gguf", bits=bits).output
-    assert llama_cpp_error(output, TEXT, tmp_path) < 0.03
+def test_llama_cpp_gives_our_logits(family, changes, run, tmp_path):
+    source = save(tmp_path / "source", family, **changes)
+    assert llama_cpp_error(run(source, format="gguf").output, TEXT, tmp_path) < 0.03
+
+    # In float, and by the file's own account of the model, it is the source.
+    path = gguf_file(run(source, scheme="F16").output).rename(tmp_path / "alone.gguf")
+    assert llama_cpp_error(path, TEXT, tmp_path) < 0.005
+    quality = bitlathe.evaluate(path, source=source, nsamples=1, seqlen=64, device="cpu")
+    assert quality.kl_divergence < 1e-5
+
+
+@pytest.mark.parametrize(("family", "changes"), [*MODELS, ("gemma3", {})], ids=str)
+def test_llama_cpp_has_the_tokens_the_template_and_the_end(family, changes, run, tmp_path):
+    splitter = FAMILY_SPLITTERS.get(family, "llama-bpe")
+    source = save(tmp_path / "source", family, splitter, CHAT, **changes)
+    path = gguf_file(run(source, format="gguf").output)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    chat = [{"role": "user", "content": "The lathe's 1234 spindles"}]
+    text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    words = ["--jinja", "-cnv", "--single-turn", "-n", "2", "-t", "1"]
+    words += ["--prompt-cache", tmp_path / "session"]
+    llama_cpp("llama-completion", "-m", path, "-p", chat[0]["content"], *words)
+    _magic, _version, count, *ids = np.fromfile(tmp_path / "session", np.int32, 200).tolist()
+    expected = tokenizer(text).input_ids
+    assert count >= len(expected) - 1 and ids[:count] == expected[:count]
+    log = llama_cpp("llama-tokenize", "-m", path, "-p", "a", "--ids")
+    assert re.search(rf"EOG token += {tokenizer.eos_token_id} ", log)
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("splitter", [*SPLITTERS.values(), "sentencepiece"])
+@pytest.mark.parametrize("splitter", [*SPLITTERS.values(), "dbrx", "sentencepiece", "gemma"])
 def test_llama_cpp_gives_our_tokens(splitter, run, tmp_path):
     output = run(save(tmp_path / "source", splitter=splitter), format="gguf").output
     words = ["llama-tokenize", "-m", output / "model.gguf", "-p", TEXT, "--ids", "--log-disable"]
@@ -137,7 +194,7 @@ def test_llama_cpp_gives_our_tokens(splitter, run, tmp_path):
     ("family", "options", "words"),
     [
         ("gpt2", {}, "model type gpt2"),
-        ("mixtral", {}, "model type mixtral"),
+        ("gpt_oss", {}, "model type gpt_oss"),
         ("llama", {"bits": 3}, "3-bit"),
         ("llama", {"asym": True}, "asymmetric"),
         ("llama", {"group_size": 64}, "groups of 64"),
@@ -230,3 +287,22 @@ def test_rounding_the_embeddings_of_a_conversion_takes_lossy(llama, run, tmp_pat
     output = bitlathe.convert(source, tmp_path / "gguf", lossy=True, **options).output
     types = {t.name: t.tensor_type.name for t in gguf.GGUFReader(output / "model.gguf").tensors}
     assert types["token_embd.weight"] == "Q8_0"
+
+
+@pytest.mark.parametrize("family", ["gemma3", "llava", "idefics3"])
+def test_a_multimodal_model_gives_its_language_model(family, saved, run, tmp_path):
+    result = run(saved(family), scheme="Q8_0")
+    assert any("only the language model" in note for note in result.plan.notes)
+    assert llama_cpp_error(result.output, "lathe", tmp_path) < 0.03
+    assert bitlathe.evaluate(result.output, nsamples=1, seqlen=64).kl_divergence < 0.01
+
+
+def test_the_file_the_modelfile_and_the_summary_carry_the_name(llama, run, capsys):
+    output = run(llama, scheme="q4_k_m", quiet=False).output
+    assert " as Q4_K_M, with " in "".join(capsys.readouterr())
+    kind = gguf.GGUFReader(output / "model-Q4_K_M.gguf").fields["general.file_type"].contents()
+    assert kind == gguf.LlamaFileType.MOSTLY_Q4_K_M
+    assert (output / "Modelfile").read_text() == 'FROM ./model-Q4_K_M.gguf\nPARAMETER stop "</s>"\n'
+
+    run(llama, output, scheme="Q5_0", overwrite=True)
+    assert gguf_file(output).name == "model-Q5_0.gguf"

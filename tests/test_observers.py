@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from bitlathe.contracts import GridLimits, QuantizedWeight, Scheme
 from bitlathe.manifest import Options
 from bitlathe_minmax._observer import MinMax
-from bitlathe_mse import MseOptions
+from bitlathe_mlx import AFFINE
+from bitlathe_mse import MseOptions, _offsets
 from bitlathe_mse._observer import Mse, search_compiled, search_in_torch
 
 schemes = st.builds(Scheme, st.sampled_from([2, 3, 4, 8]), st.sampled_from([-1, 32]), st.booleans())
@@ -68,3 +69,22 @@ def test_both_searches_agree(scheme):
     start = GridLimits().cover(groups.amin(-1), groups.amax(-1), scheme)
     arguments = groups, importance, start, torch.linspace(0.5, 1.1, 13), scheme.max_code
     assert (search_compiled(*arguments) == search_in_torch(*arguments)).float().mean() > 0.98
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_the_search_with_offsets_agrees_in_both_kernels_and_beats_min_max(bits, monkeypatch):
+    torch.manual_seed(0)
+    limits = GridLimits(torch.float32, number_types=(AFFINE,))
+    scheme, weight = Scheme(bits, 32, False, AFFINE.name), torch.randn(64, 128)
+    weight[0], weight[1], weight[2] = 0, 0.5, weight[2].abs() + 3
+    importance = torch.randn(128).exp()
+
+    def error(grid):
+        rounded = QuantizedWeight.nearest(weight, grid, scheme).dequantize()
+        return float(((rounded - weight).square() * importance).sum())
+
+    compiled = error(Mse(MseOptions()).bitlathe_observe(weight, scheme, limits, importance))
+    monkeypatch.setattr(_offsets, "fit_compiled", _offsets.fit_in_torch)
+    in_torch = error(Mse(MseOptions()).bitlathe_observe(weight, scheme, limits, importance))
+    assert in_torch == pytest.approx(compiled, rel=0.03)
+    assert compiled < 0.75 * error(limits.cover(*scheme.grouped(weight).aminmax(dim=-1), scheme))

@@ -218,7 +218,10 @@ def test_both_spellings_of_a_multimodal_name(prefix, saved):
         (AUTO_ROUND | {"block_name_to_quantize": "decoder.layers"}, "nothing to quantize"),
         (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format"),
         (modifier(scheme="LUTB"), "LUTB"),
-        (modifier(scheme="FP8_DYNAMIC", kv_cache_scheme={"num_bits": 8}), "KV cache as static int8"),
+        (
+            modifier(scheme="FP8_DYNAMIC", kv_cache_scheme={"num_bits": 8}),
+            "KV cache as static int8",
+        ),
         (modifier(config_groups={"g": group(["Linear"], dynamic=True)}), "at inference"),
         (
             modifier(config_groups={"g": group(["Linear"], block_structure=[8, 8])}),

@@ -1,5 +1,7 @@
 """Tiny random models, saved as transformers saves real ones."""
 
+import copy
+
 import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
@@ -46,6 +48,14 @@ QWEN_TOKENS = {
 }
 MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}}
 ALTERNATING = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+GRANITE = {
+    "attention_multiplier": 0.3,
+    "embedding_multiplier": 2.0,
+    "residual_multiplier": 0.5,
+    "logits_scaling": 2.0,
+}
+# Widths that GGUF's super-blocks divide.
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8}
 
 TEXT_FAMILIES = {
     "llama": {},
@@ -54,7 +64,7 @@ TEXT_FAMILIES = {
     "qwen3": {},
     "gemma3_text": {**ALTERNATING, "tie_word_embeddings": True},
     "mixtral": {"num_local_experts": 4},
-    "qwen3_moe": {**ROUTED, "num_experts": 4},
+    "qwen3_moe": {**ROUTED, "num_experts": 4, "norm_topk_prob": True},
     "deepseek_v3": {
         **ROUTED,
         "n_routed_experts": 4,
@@ -81,14 +91,30 @@ TEXT_FAMILIES = {
         "linear_num_value_heads": 2,
     },
 }
+# Tested in the formats whose runtimes have code for each family.
+OTHER_FAMILIES = {
+    "gemma2": {**ALTERNATING, "tie_word_embeddings": True, "attn_logit_softcapping": 2.0},
+    "phi3": {},
+    "gpt_neox": {"num_key_value_heads": 2},
+    "granite": GRANITE,
+    "granitemoehybrid": {
+        **GRANITE,
+        "layer_types": ["attention"] * 2,
+        "position_embedding_type": "rope",
+        "num_local_experts": 0,
+        "shared_intermediate_size": 128,
+        "mamba_n_heads": 2,
+        "tie_word_embeddings": True,
+    },
+}
 
 
 def config(family, **changes):
     if family == "gpt2":
         sizes = {"n_embd": 64, "n_layer": 2, "n_head": 2, "bos_token_id": BOS, "eos_token_id": EOS}
         return tf.GPT2Config(vocab_size=VOCABULARY, **{**sizes, **changes})
-    if family in TEXT_FAMILIES:
-        return tf.AutoConfig.for_model(family, **{**TEXT, **TEXT_FAMILIES[family], **changes})
+    if (own := (TEXT_FAMILIES | OTHER_FAMILIES).get(family)) is not None:
+        return tf.AutoConfig.for_model(family, **copy.deepcopy({**TEXT, **own, **changes}))
     text = {**TEXT, **changes}
     llama = {**text, "model_type": "llama"}
     parts = {

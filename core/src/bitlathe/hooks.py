@@ -22,6 +22,7 @@ from bitlathe.contracts import (
     Link,
     Network,
     Plan,
+    PlannedLayer,
     Quality,
     QuantizedWeight,
     Reading,
@@ -176,8 +177,23 @@ def bitlathe_read_config(document: Mapping[str, Any]) -> Reading | None:
 
 
 @_hookspec(firstresult=True)
+def bitlathe_mix_layers(plan: Plan) -> list[PlannedLayer] | None:
+    """Optional. The plan's layers with the format's own changes of scheme, and their reasons.
+
+    Such as those of `plan.recipe.mix`, or a fallback for a width that a number type cannot hold.
+    """
+
+
+@_hookspec(firstresult=True)
 def bitlathe_write_config(plan: Plan) -> dict[str, Any]:
     """The `quantization_config` that declares the planned layers. Later hooks get it back."""
+
+
+@_hookspec(firstresult=True)
+def bitlathe_write_model_config(
+    plan: Plan, model_config: Mapping[str, Any], config: Mapping[str, Any]
+) -> dict[str, Any] | None:
+    """Optional. What config.json holds beside `config`, if not the source's `model_config`."""
 
 
 @_hookspec(firstresult=True)
@@ -273,8 +289,18 @@ def bitlathe_write_container(plan: Plan, tensors: StoredTensors, path: Path) -> 
 
 
 @_hookspec(firstresult=True)
-def bitlathe_open_container(path: Path) -> StoredTensors:
-    """The tensors in `path` as they were packed, under names that transformers knows."""
+def bitlathe_open_container(path: Path, config: Mapping[str, Any], model: Any) -> StoredTensors:
+    """The tensors in `path` as they were packed, under names that the skeleton `model` knows."""
+
+
+@_hookspec(firstresult=True)
+def bitlathe_name_container(plan: Plan) -> str | None:
+    """Optional. Another name for the file, which the manifest's `container_pattern` matches."""
+
+
+@_hookspec(firstresult=True)
+def bitlathe_describe_container(path: Path) -> dict[str, Any] | None:
+    """Optional. A config.json for this file, so that it can be read without a folder."""
 
 
 @_hookspec(firstresult=True)

@@ -10,6 +10,7 @@ from bitlathe.errors import RecipeError
 
 __all__ = [
     "ALL_ROWS",
+    "FLOAT_BITS",
     "GRID_FEATURES",
     "INTEGERS",
     "WHOLE_ROW",
@@ -32,6 +33,8 @@ WHOLE_ROW = -1
 """As a group size: one group for each output channel."""
 ALL_ROWS = -1
 """As a number of rows that share a scale: the whole layer."""
+FLOAT_BITS = 16
+"""As a number of bits: the weights stay in float."""
 GRID_FEATURES = frozenset({"levels", "offsets", "scale_levels", "outer_scales", "shared_rows"})
 """All that a `NumberType` can ask of a plugin beyond plain integers, as `Manifest.features`."""
 
@@ -182,6 +185,8 @@ class Preset:
     """Other presets that a size budget may give some layers in its place."""
     steps: tuple[str, ...] = ()
     """Those that help it. They run unless the user names steps, or an algorithm without data."""
+    mix: str | None = None
+    """Becomes `Recipe.mix`, by which the packer gives some layers other schemes."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -209,6 +214,12 @@ class Capabilities:
     activations, and `write_config` refuses the kinds that it lacks."""
     rotations: bool = False
     """Whether it can declare `Layout.rotations`."""
+    embeddings: Literal["float", "on request", "packed"] = "float"
+    """Whether it can hold packed embeddings. `packed` makes that the default, for the head too."""
+    fuses: bool = True
+    """Whether its runtimes merge layers as `fused_into` says. If not, they only stack experts."""
+    usual_group_size: int = 128
+    """The largest that is taken when the user names none."""
 
     def narrowed_to(self, number_type: str) -> "Capabilities | None":
         """What the format can hold in one number type, if it has that."""
@@ -288,6 +299,12 @@ class PackerManifest(Manifest):
     """Values of `--scheme`, in upper case."""
     kv_caches: Mapping[str, Activations] = field(default_factory=dict)
     """Values of `--kv-cache`, in lower case."""
+    budget_presets: tuple[str, ...] = ()
+    """Those that a size budget chooses among, if not just bits and group sizes."""
+    container_pattern: str | None = None
+    """A glob for the names that a container can have beside `container`, or for its parts."""
+    container_files: tuple[str, ...] = ()
+    """Other files that `write_container` puts beside it."""
 
 
 @dataclass(frozen=True, kw_only=True)

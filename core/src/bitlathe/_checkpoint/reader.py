@@ -1,14 +1,17 @@
 """Open a quantized checkpoint in any installed format, ours or another tool's."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from bitlathe import hooks
+from bitlathe._checkpoint.lone_file import LoneFile
 from bitlathe._model.activations import as_a_runtime
 from bitlathe._model.files import Access, Location, ModelFiles
 from bitlathe._model.model import Model
@@ -16,8 +19,9 @@ from bitlathe._model.skeleton import build_skeleton
 from bitlathe._plan.contents import PackedLayer
 from bitlathe._plan.schemes import declare_schemes
 from bitlathe._plan.sites import list_sites
+from bitlathe._plan.tables import with_embeddings
 from bitlathe._plan.target import grid_limits
-from bitlathe._plugins.discovery import Catalog
+from bitlathe._plugins.discovery import Catalog, Plugin
 from bitlathe._plugins.selection import Plugins, always_on
 from bitlathe._recipe.patterns import LayerIndex
 from bitlathe.contracts import (
@@ -29,6 +33,7 @@ from bitlathe.contracts import (
     Reading,
     Rotation,
     Scheme,
+    StoredTensors,
     TensorSpec,
 )
 from bitlathe.contracts._recipe import scheme_fields
@@ -60,36 +65,40 @@ class Checkpoint:
     """Its `model` reads each packed layer dequantized, and so runs like any other."""
 
     def __init__(self, location: Location, access: Access, *, runnable: bool) -> None:
-        self.files = ModelFiles(location, access)
+        catalog, path = Catalog(), Path(location).expanduser()
+        self.files = (
+            LoneFile(path, access, catalog) if path.is_file() else ModelFiles(location, access)
+        )
         self.config: Any = self.files.config.get("quantization_config")
         if not isinstance(self.config, dict):
             raise ModelError(
                 f"{location} is not quantized: its config.json has no quantization_config."
             )
-        catalog, method = Catalog(), self.config.get("quant_method")
-        if not (packer := catalog.reader_of(method)):
+        method = self.config.get("quant_method")
+        if not (packer := catalog.reader_of(method) if method else self._find_packer(catalog)):
             raise ModelError(f"No installed packer reads the format of {location} ({method}).")
         self.packer = packer
         self.plugins = Plugins([packer, *always_on(catalog, ["adapter"], access.disabled)])
         reading = self._read_config(location)
-        stored_packed = self._open_weights(reading)
+        skeleton = build_skeleton(self.files, runnable=runnable)
+        stored_packed = self._open_weights(reading, skeleton)
 
         stored = _WithStandIns(self.files, stored_packed)
-        skeleton = build_skeleton(self.files, runnable=runnable)
         self.model = Model(self.files, stored, skeleton, self.plugins)
         self.model.layout.rotations = _rotations(reading, self.model.layout)
-        names = self._stored_names()
+        names, capabilities = self._stored_names(), packer.capabilities({})
         draft = Plan(
             model=self.files.name,
             source_folder=self.files.folder,
             recipe=reading.recipe,
             layout=self.model.layout,
             layers=[],
-            limits=grid_limits([packer.capabilities({})], self.model.dtype),
+            limits=grid_limits([capabilities], self.model.dtype),
             regroups=reading.regroups,
+            fuses=capabilities.fuses,
         )
         packed_specs = {spec for spec, name in names.items() if name in stored_packed}
-        self.plan = declare_schemes(draft, packed_specs)
+        self.plan = declare_schemes(draft, packed_specs, capabilities, reading.lists_floats)
         self.strays = stored_packed - set(names.values())
         """Packed tensors that belong to no layer of the model."""
         self.packed: list[PackedLayer] = []
@@ -116,6 +125,15 @@ class Checkpoint:
             config=self.config,
         )
 
+    def _find_packer(self, catalog: Catalog) -> Plugin | None:
+        """For a config that names no method."""
+        for packer in catalog.working("packer"):
+            with suppress(RecipeError):
+                reading = Plugins([packer]).call(hooks.bitlathe_read_config, document=self.config)
+                if reading and reading.recipe.format == packer.name and not reading.lists_floats:
+                    return packer
+        return None
+
     def _read_config(self, location: Location) -> Reading:
         try:
             reading = self.plugins.call(hooks.bitlathe_read_config, document=self.config)
@@ -129,12 +147,12 @@ class Checkpoint:
             )
         return reading
 
-    def _open_weights(self, reading: Reading) -> set[str]:
+    def _open_weights(self, reading: Reading, skeleton: Any) -> set[str]:
         """Returns the stored names of the packed layers."""
-        if container := self.packer.manifest.container:
-            self.files.open_container(
-                container, lambda path: self.plugins.call(hooks.bitlathe_open_container, path=path)
-            )
+        manifest = self.packer.manifest
+        if manifest.container:
+            opener = partial(self._open, skeleton)
+            self.files.open_container(manifest.container, manifest.container_pattern, opener)
         specs = self.files.specs()
         self.files.download(weights=True)
         found = self.plugins.call(hooks.bitlathe_find_packed, specs=specs, config=self.config)
@@ -145,6 +163,11 @@ class Checkpoint:
         width = 1024 * max(probe.group_size, 1)
         ending = "." + next(iter(self._describe((1024, width), probe, limits)))
         return {key.removesuffix(ending) for key in specs if key.endswith(ending)}
+
+    def _open(self, skeleton: Any, path: Path) -> StoredTensors:
+        return self.plugins.call(
+            hooks.bitlathe_open_container, path=path, config=self.config, model=skeleton
+        )
 
     def _describe(
         self, shape: tuple[int, int], scheme: Scheme, limits: GridLimits
@@ -160,7 +183,7 @@ class Checkpoint:
     def _stored_names(self) -> dict[LayerSpec, str]:
         """The layers that are stored as tensors of their own, packed or not."""
         names = {}
-        for spec in self.model.layout.layers.values():
+        for spec in with_embeddings(self.model.layout).layers.values():
             if stored := [
                 name for name in spec.spellings if f"{name}.weight" in self.model.tensors
             ]:
@@ -170,7 +193,8 @@ class Checkpoint:
     def _match_layers(self, names: dict[LayerSpec, str], packed: set[LayerSpec]) -> None:
         describe, model = cache(self._describe), self.model
         # Once one expert is packed, all of its block's are stored one by one.
-        split = {spec.fused_into for spec in packed if spec.is_expert}
+        apart = (spec for spec in names if spec.weight.parameter not in model.layout.sources)
+        split = {spec.fused_into for spec in (*packed, *apart) if spec.is_expert}
         for layer in self.plan.layers:
             spec, name = layer.spec, names.get(layer.spec, "")
             is_split = spec.is_expert and spec.fused_into in split

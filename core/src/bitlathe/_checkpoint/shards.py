@@ -6,6 +6,7 @@ The safetensors library can only write a whole file at once, hence the header is
 
 import json
 import os
+import shutil
 import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -15,10 +16,11 @@ import torch
 from torch import Tensor
 
 from bitlathe._checkpoint.folder import sync, write_json
-from bitlathe._model.files import INDEX_FILE, SINGLE_FILE
+from bitlathe._model.files import INDEX_FILE, SINGLE_FILE, read_json
 from bitlathe._model.tensor_files import DTYPES, SafetensorsFile
 from bitlathe._support.tensors import in_pieces
 from bitlathe.contracts import TensorSpec
+from bitlathe.errors import ModelError
 
 MAX_SHARD_BYTES = 4 * 10**9
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -59,6 +61,25 @@ class Shards:
             weight_map = {name: file for name, (file, _) in sorted(self._places.items())}
             index = {"metadata": {"total_size": total}, "weight_map": weight_map}
             write_json(self.folder / INDEX_FILE, index)
+
+    def migrate(self) -> None:
+        """Take over the tensors of files that were laid out otherwise. Safe to repeat.
+
+        Release 0.1.0 kept the tables in float until a container was written.
+        """
+        former = self.folder.with_name(f"{self.folder.name}.former")
+        if not former.exists():
+            if self.is_intact() or not _readers_by_tensor(self.folder):
+                return
+            self.folder.rename(former)
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self.create()
+        for name, reader in _readers_by_tensor(former).items():
+            if name in self._tensors:
+                self.write(name, reader.read(name))
+        self.sync()
+        former.rename(spent := former.with_suffix(".spent"))
+        shutil.rmtree(spent)
 
     def is_intact(self) -> bool:
         paths = {self.folder / name: size for name, size in self.sizes.items()}
@@ -112,6 +133,21 @@ class Shards:
         self._headers[file_name], self.sizes[file_name] = header, len(header) + end
         for name, entry in entries.items():
             self._places[name] = file_name, len(header) + entry["data_offsets"][0]
+
+
+def _readers_by_tensor(folder: Path) -> dict[str, SafetensorsFile]:
+    """Nothing, if a file is damaged or missing."""
+    readers = [SafetensorsFile(path) for path in folder.glob("*.safetensors")]
+    try:
+        found = {name: reader for reader in readers for name in reader.specs()}
+        listed = (
+            read_json(folder / INDEX_FILE)["weight_map"]
+            if (folder / INDEX_FILE).exists()
+            else found
+        )
+    except ModelError:
+        return {}
+    return found if found.keys() == listed.keys() else {}
 
 
 def _split(tensors: Mapping[str, TensorSpec]) -> list[list[str]]:

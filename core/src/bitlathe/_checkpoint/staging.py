@@ -76,7 +76,7 @@ class Staging:
         """Add everything but the weights."""
         files, target = self._model.files, self.target
         self.folder.mkdir(parents=True, exist_ok=True)
-        if container := target.packer.manifest.container:
+        if container := target.container:
             target.plugins.call(
                 hooks.bitlathe_write_container,
                 plan=target.plan,
@@ -89,7 +89,14 @@ class Staging:
         for name in target.packer.manifest.config_files:
             write_json(self.folder / name, target.config)
         self.write_record(record)
-        config = {**_without_paths(files.config), "quantization_config": target.config}
+        source = _without_paths(files.config)
+        config = target.plugins.call(
+            hooks.bitlathe_write_model_config,
+            plan=target.plan,
+            model_config=source,
+            config=target.config,
+        )
+        config = {**(config or source), "quantization_config": target.config}
         write_json(self.folder / "config.json", config)
 
     def write_record(self, record: Record) -> None:

@@ -54,7 +54,7 @@ def structural_problems(checkpoint: Checkpoint) -> list[str]:
     """What the headers alone show."""
     parts: list[PackedLayer | Site] = [*checkpoint.packed, *checkpoint.sites]
     misshapen = [fault for part in parts if (fault := _shape_fault(checkpoint, part))]
-    blamed = {checkpoint.model.layout.layers[n].weight.parameter for n in checkpoint.undeclared}
+    blamed = {checkpoint.plan.layout.layers[n].weight.parameter for n in checkpoint.undeclared}
     found = {
         "Packed, but the config declares them float": checkpoint.undeclared,
         "Declared quantized, but not packed": checkpoint.unpacked,
@@ -130,6 +130,8 @@ def _is_finite(checkpoint: Checkpoint, key: str) -> bool:
 
 def _index_problems(checkpoint: Checkpoint) -> list[str]:
     files = checkpoint.files
+    if checkpoint.packer.manifest.container:
+        return []
     if not files.index:
         shadowed = (files.folder / INDEX_FILE).exists()
         return [f"model.safetensors hides the shards of {INDEX_FILE}."] if shadowed else []

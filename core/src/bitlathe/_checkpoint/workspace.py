@@ -137,6 +137,8 @@ class Workspace:
         if self.finished:
             if self.is_whole:
                 return
+            for files in shards if state.version == 1 else ():
+                files.migrate()
             if all(files.is_intact() for files in shards):
                 for files in shards:
                     files.write_headers()

@@ -253,7 +253,7 @@ class Writer:
 
     def _file_names(self, target: Target) -> list[str]:
         manifest = target.packer.manifest
-        own = [*manifest.config_files, *filter(None, [manifest.container])]
+        own = [*manifest.config_files, *manifest.container_files, *filter(None, [target.container])]
         return [*self._side_files(), *self._added, *own, RECORD_FILE, "config.json"]
 
 

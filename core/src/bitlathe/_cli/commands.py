@@ -14,7 +14,7 @@ from bitlathe.errors import BitlatheError, RecipeError
 
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A folder or a Hub id.")]
 CheckpointName = Annotated[
-    str, typer.Argument(metavar="CHECKPOINT", help="A quantized model's folder or Hub id.")
+    str, typer.Argument(metavar="CHECKPOINT", help="A quantized model's folder, file or Hub id.")
 ]
 Folder = Annotated[str, typer.Option("--output", "-o", metavar="OUT", help="The folder to write.")]
 Overwrite = Annotated[
@@ -94,7 +94,7 @@ def convert(
 
 def evaluate(
     checkpoints: Annotated[
-        list[str], typer.Argument(metavar="CHECKPOINT...", help="Folders or Hub ids.")
+        list[str], typer.Argument(metavar="CHECKPOINT...", help="Folders, files or Hub ids.")
     ],
     source: Annotated[
         str | None, typer.Option(metavar="MODEL", help="The original. Default: the recorded one.")

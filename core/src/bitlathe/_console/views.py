@@ -46,6 +46,8 @@ def show_plan(plan: Plan, out: Console) -> None:
             f"Data      {amount} of {DataSource(recipe.dataset)}, {recipe.batch_size} a batch"
         )
     out.print(f"Size      {_sizes(plan)}")
+    if plan.size_advice:
+        out.print(f"          {plan.size_advice}")
     if plan.peak_memory:
         out.print(f"Memory    about {filesize.decimal(plan.peak_memory)} at the peak")
     out.print()
@@ -53,6 +55,8 @@ def show_plan(plan: Plan, out: Console) -> None:
     groups = defaultdict(list)
     for layer in plan.layers:
         algorithm = (layer.method or recipe.algorithm) if layer.scheme else None
+        if algorithm and layer.spec is plan.layout.embeddings and not plan.layout.is_tied:
+            algorithm = "rounding"
         groups[layer.scheme, algorithm, layer.reason].append(layer.spec.name)
     table = Table("Layers", "Scheme", "Algorithm", "Why", "Names", box=None, pad_edge=False)
     table.columns[-1].overflow = "fold"
@@ -95,6 +99,8 @@ def show_result(result: Result, seconds: float, out: Console) -> None:
         out.print(f"Tokens per expert: least {counts[0]}, median {middle}, most {counts[-1]}.")
     for each in (result, *result.others):
         out.print(f"\nWrote and verified {each.output} in {seconds:.0f} s: {_sizes(each.plan)}.")
+        if each.plan.size_advice:
+            out.print(f"  {'Size:':<14}{each.plan.size_advice}")
         out.print(f"  {'Score:':<14}{_score(each.quality)}")
         for runtime in each.plan.runtimes:
             if not runtime.refusal:
@@ -186,4 +192,5 @@ def _listed(options: dict[str, Any]) -> str:
 def _sizes(plan: Plan) -> str:
     share = f"{plan.quantized_share:.0%} of the weights at {plan.bits_per_weight:.2f} bits"
     sizes = f"{filesize.decimal(plan.source_bytes)} -> {filesize.decimal(plan.output_bytes)}"
+    sizes += f" as {plan.recipe.mix}" if plan.recipe.mix else ""
     return f"{sizes}, with {share if plan.quantized else 'the weights in float'}"

@@ -18,10 +18,43 @@ from bitlathe._plan.link_rules import LinkFilter
 from bitlathe._plugins.selection import Plugins
 from bitlathe._plugins.validation import grid_fault, scale_sets
 from bitlathe._support.tensors import is_finite
-from bitlathe.contracts import Block, Grid, Layer, Link, QuantizedWeight, Scheme, Stage, Statistics
+from bitlathe.contracts import (
+    Block,
+    Grid,
+    GridLimits,
+    Layer,
+    Link,
+    QuantizedWeight,
+    Scheme,
+    Stage,
+    Statistics,
+)
 from bitlathe.errors import PluginError
 
 _ALL_LINKS = LinkFilter()
+
+
+def observe(
+    plugins: Plugins,
+    place: str,
+    weight: Tensor,
+    scheme: Scheme,
+    limits: GridLimits,
+    importance: Tensor | None = None,
+) -> Grid:
+    """The observer's grid, checked."""
+    grid = plugins.call(
+        hooks.bitlathe_observe, weight=weight, scheme=scheme, limits=limits, importance=importance
+    )
+    fault = grid_fault(grid, weight.shape, scheme, limits)
+    if not fault and not grid.scales.all():
+        fault = "has a scale of zero"
+    if not fault:
+        return grid
+    if not is_finite(weight):
+        raise ValueError("it gave the observer NaN or infinity")
+    (observer,) = plugins.of_kind("observer")
+    raise PluginError(f"The {observer} failed: its result in {place} {fault}.")
 
 
 class LoadedBlock(Block):
@@ -33,7 +66,9 @@ class LoadedBlock(Block):
         self.limits, self.blocks_after = plan.limits, plan.blocks_after
         self.generator = torch.Generator().manual_seed(plan.seed)
         self.layers = {
-            spec.name: Layer(spec.name, runner.tensor(spec.weight).contiguous(), scheme)
+            spec.name: Layer(
+                spec.name, runner.tensor(spec.weight).contiguous(), scheme, plan.is_tied
+            )
             for spec, scheme in plan.schemes.items()
         }
         self.vectors = {name: runner.parameters[name] for name in runner.model.vectors(visit.name)}
@@ -67,22 +102,7 @@ class LoadedBlock(Block):
             self.layers, self._plugins = everything
 
     def observe(self, weight: Tensor, scheme: Scheme, importance: Tensor | None = None) -> Grid:
-        grid = self._plugins.call(
-            hooks.bitlathe_observe,
-            weight=weight,
-            scheme=scheme,
-            limits=self.limits,
-            importance=importance,
-        )
-        fault = grid_fault(grid, weight.shape, scheme, self.limits)
-        if not fault and not grid.scales.all():
-            fault = "has a scale of zero"
-        if not fault:
-            return grid
-        if not is_finite(weight):
-            raise ValueError("it gave the observer NaN or infinity")
-        (observer,) = self._plugins.of_kind("observer")
-        raise PluginError(f"The {observer} failed: its result in {self.name} {fault}.")
+        return observe(self._plugins, self.name, weight, scheme, self.limits, importance)
 
     def observe_layers(
         self, weights: Mapping[str, Tensor], importance: Mapping[str, Tensor] | None = None

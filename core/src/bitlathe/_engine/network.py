@@ -48,9 +48,14 @@ class Network:
     def __exit__(self, *_: object) -> None:
         self._end_walk()
 
-    def visit(self, units: Sequence[str], streams: int) -> Iterator[Visit]:
-        """Load each unit in turn. The caller takes the batches through it."""
-        return self._begin(self._visit(units, streams, None))
+    def visit(
+        self, blocks: Sequence[str], streams: int, tables: Sequence[str] = ()
+    ) -> Iterator[Visit]:
+        """Load each block in turn. The caller takes the batches through it.
+
+        Tables follow, and are too large to be loaded whole.
+        """
+        return self._begin(self._visit(blocks, streams, None, tables))
 
     def forward(
         self,
@@ -81,11 +86,12 @@ class Network:
 
     @torch.no_grad()
     def _visit(
-        self, units: Sequence[str], count: int, read: ReadUnit | None
+        self, units: Sequence[str], count: int, read: ReadUnit | None, tables: Sequence[str] = ()
     ) -> Generator[Visit, None, None]:
         with self._runner(read) as runner:
             streams = runner.start(self.batches, count) if count else []
             yield from self._load_each(units, runner, streams)
+            yield from (Visit(name, runner, streams, self.world) for name in tables)
 
     def _load_each(
         self, units: Sequence[str], runner: Runner, streams: Sequence[Stream]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from operator import itemgetter
 
 import torch
@@ -12,6 +13,7 @@ from bitlathe._engine.block import LoadedBlock
 from bitlathe._engine.network import Network, Visit
 from bitlathe._engine.ranges import take_ranges
 from bitlathe._engine.rescaling import clip, rescale
+from bitlathe._engine.tables import quantize_table
 from bitlathe._model.activations import as_a_runtime
 from bitlathe._model.folding import fold, round_folded
 from bitlathe._plan.blocks import BlockPlan, BlockRecord, BlockResult
@@ -35,15 +37,24 @@ def quantize_blocks(
     if not plans:
         return
     clock = Clock()
-    for visit in network.visit(list(plans), schedule.streams):
+    blocks = [name for name, plan in plans.items() if not plan.is_table]
+    tables = [name for name, plan in plans.items() if plan.is_table and name not in finished]
+    for visit in network.visit(blocks, schedule.streams, tables):
         plan = plans[visit.name]
-        if not (plan.schemes or plan.sites or plan.blocks_after):
+        if not (plan.schemes or plan.sites or plan.passes_data_on):
             visit = replace(visit, streams=[])  # nothing is left that needs the data
+        solve = partial(_quantize, plugins=plugins, scale_range=schedule.scale_range, clock=clock)
+        clock.lap("load")
         if plan.name in finished:
             _replay(visit, plan, plugins, finished[plan.name])
+        elif plan.is_table:
+            result = quantize_table(visit, plan, plugins, schedule.scale_range, solve)
+            clock.lap("quantize")
+            result.record.seconds.update(clock.seconds)
+            yield result
+            del result
         else:
-            clock.lap("load")
-            yield _quantize(visit, plan, plugins, schedule.scale_range, clock)
+            yield solve(visit, plan)
         clock = Clock()
 
 
@@ -77,17 +88,9 @@ def _quantize(
         clip(block, plugins)
         weights = _run_methods(block, plan, plugins)
         clock.lap("quantize")
-        tokens = block.calibration.finish(advance=plan.blocks_after > 0)
+        # Logits are large, and nothing waits for them.
+        experts = _advance(block, plan) if visit.streams and not plan.is_table else {}
         clock.lap("advance")
-
-        experts = {}
-        for spec in plan.schemes if visit.streams else ():
-            if spec.is_expert:
-                experts[spec.name.rpartition(".")[0]] = tokens[spec.name]
-            if not tokens[spec.name]:
-                block.note(
-                    "no calibration token reached it, so it is rounded without data", spec.name
-                )
         record = BlockRecord(
             notes=block.all_notes(),
             tokens_per_expert=experts,
@@ -96,6 +99,17 @@ def _quantize(
         )
         floats = rescaled | block.adjusted
         return BlockResult(plan.name, weights, floats, record, rescalings, ranges)
+
+
+def _advance(block: LoadedBlock, plan: BlockPlan) -> dict[str, int]:
+    """Take the data through the quantized block. Returns each expert's number of tokens."""
+    tokens, experts = block.calibration.finish(advance=plan.passes_data_on), {}
+    for spec in plan.schemes:
+        if spec.is_expert:
+            experts[spec.name.rpartition(".")[0]] = tokens[spec.name]
+        if not tokens[spec.name]:
+            block.note("no calibration token reached it, so it is rounded without data", spec.name)
+    return experts
 
 
 def _run_methods(
@@ -151,4 +165,4 @@ def _replay(visit: Visit, plan: BlockPlan, plugins: Plugins, result: BlockResult
             block.use(name, weight)
         for name, vector in result.floats.items():
             block.adjust(name, vector)
-        block.calibration.finish(advance=plan.blocks_after > 0)
+        block.calibration.finish(advance=plan.passes_data_on)

@@ -86,17 +86,24 @@ class Runner(ExitStack):
             self._heap.release()
         self._heap.release_if_grown()
         early = self._prefetched.pop(unit, None)
-        self.parameters = self._on_device(early.result() if early else self._read(unit))
-        del early
-        empty = assign(self.model.skeleton, self.parameters)
-        # Another reader may talk to other processes, which a second thread must not.
-        if upcoming and self.device.type != "cpu" and self._read == self.model.read_unit:
-            self._prefetched[upcoming] = self._reader.submit(self._read, upcoming)
+        with self.holding(early.result() if early else self._read(unit)):
+            del early
+            # Another reader may talk to other processes, which a second thread must not.
+            if upcoming and self.device.type != "cpu" and self._read == self.model.read_unit:
+                self._prefetched[upcoming] = self._reader.submit(self._read, upcoming)
+            yield
+
+    @contextmanager
+    def holding(self, parameters: Mapping[str, Tensor]) -> Iterator[None]:
+        """Put these in the skeleton. Those of the head may be any of its rows."""
+        outer, parameters = self.parameters, self._on_device(parameters)
+        self.parameters = parameters
+        empty = assign(self.model.skeleton, parameters)
         try:
             yield
         finally:
             assign(self.model.skeleton, empty)
-            self.parameters = {}
+            self.parameters = outer
 
     def tensor(self, slot: Slot) -> Tensor:
         owner, _, leaf = slot.parameter.rpartition(".")

@@ -6,6 +6,7 @@ before or between blocks.
 
 import copy
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -92,14 +93,19 @@ class Stream:
 
     def snapshot(self) -> "Stream":
         """The calls that are waiting now, to run again later. It cannot advance."""
-        frozen = copy.copy(self)
-        frozen._passes, frozen._calls = [], []
+        calls = []
         for call in self._calls:
             if call:
                 state = self._store.fetch(call.tensors()[0]).clone()
                 self._store.keep(state)
                 call = call.with_state(state)
-            frozen._calls.append(call)
+            calls.append(call)
+        return self.with_calls(calls)
+
+    def with_calls(self, calls: Sequence[Call | None]) -> "Stream":
+        """The same batches, waiting at these calls. It cannot advance."""
+        frozen = copy.copy(self)
+        frozen._passes, frozen._calls = [], list(calls)
         return frozen
 
     def advance(self, index: int, output: Any) -> Any:

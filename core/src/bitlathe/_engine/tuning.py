@@ -57,7 +57,7 @@ class _WholeModel(contracts.Network):
     ) -> None:
         self._network, self._plugins, self._rounding = network, plugins, rounding
         self._plans = {plan.name: plan for plan in schedule.blocks}
-        self._schemes = dict(schedule.plan.quantized)
+        self._schemes, self._layout = dict(schedule.plan.quantized), schedule.plan.layout
         self._block = lru_cache(1)(blocks.__getitem__)
         self.batch_count = max(network.world.gather(len(network.batches)))
         self.limits = schedule.blocks[0].limits
@@ -65,8 +65,7 @@ class _WholeModel(contracts.Network):
         self.generator = torch.Generator().manual_seed(seed)
 
     def quantized(self, layer: str) -> QuantizedWeight:
-        unit = self._network.model.layout.layers[layer].block or layer
-        return self._block(unit).weights[layer]
+        return self._block(self._layout.layers[layer].block or layer).weights[layer]
 
     def forward(self, grids: Mapping[str, Grid] | None = None) -> Iterator[Tensor]:
         return self._network.forward(*self._version(grids))
@@ -106,6 +105,10 @@ class _WholeModel(contracts.Network):
     def _read_quantized(self, grids: Mapping[str, Grid], unit: str | None) -> dict[str, Tensor]:
         model = self._network.model
         parameters = model.read_unit(unit)
+        table, layout = self._layout.embeddings, self._layout
+        if table in self._schemes and (unit is None or (unit == layout.head and layout.is_tied)):
+            name = f"{unit or table.name}.weight"
+            parameters[name] = _dequantized(self.quantized(table.name), grids.get(table.name))
         if unit not in self._plans:
             return parameters
         result = self._block(unit)
@@ -113,7 +116,10 @@ class _WholeModel(contracts.Network):
         round_folded(parameters, model, result.rescalings)
         parameters |= {name: vector.float() for name, vector in result.floats.items()}
         for name, weight in result.weights.items():
-            weight = replace(weight, grid=grids.get(name, weight.grid).to("cpu"))
             slot = model.layout.layers[name].weight
-            slot.view(parameters[slot.parameter]).copy_(weight.dequantize())
+            slot.view(parameters[slot.parameter]).copy_(_dequantized(weight, grids.get(name)))
         return parameters
+
+
+def _dequantized(weight: QuantizedWeight, grid: Grid | None) -> Tensor:
+    return replace(weight, grid=(grid or weight.grid).to("cpu")).dequantize()

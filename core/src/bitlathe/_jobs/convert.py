@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -51,6 +52,8 @@ def convert(
     checkpoint = _open(location, Access(settings.trust_remote_code, settings.disable))
     plan, provenance = _plan(checkpoint, packers, options)
     plan = replace(plan, exact=not settings.lossy, notes=file_notes(checkpoint.files, catalog))
+    if any(p.capabilities(options).embeddings == "float" for p in packers):
+        plan = _with_float_tables(plan)
     if plan.recipe.activations and not all(p.capabilities(options).activations for p in packers):
         plan = _without_activations(plan, settings)
     elif any(site.tensors for site in checkpoint.sites) and packers != [checkpoint.packer]:
@@ -86,6 +89,8 @@ def convert(
 
 
 def _open(location: Location, access: Access) -> Checkpoint:
+    if Path(location).expanduser().is_file():
+        raise ModelError(f"{location} is a file, and converting needs a checkpoint's whole folder.")
     checkpoint = Checkpoint(location, access, runnable=False)
     checkpoint.files.refuse_adapter()
     if problems := inspect(checkpoint).problems:
@@ -107,12 +112,13 @@ def _plan(
     symmetric, regroups = True, False
     for layer in checkpoint.packed:
         weight = checkpoint.unpack(layer)
-        symmetric &= bool((weight.grid.zeros == layer.scheme.midpoint).all())
+        if layer.scheme.number_type == INTEGERS.name:
+            symmetric &= bool((weight.grid.zeros == layer.scheme.midpoint).all())
         plain = replace(weight, group_index=None).column_groups()
         regroups |= not torch.equal(weight.column_groups(), plain)
     layers = [
         replace(layer, scheme=replace(layer.scheme, symmetric=True), reason="as stored", rule=None)
-        if layer.scheme and symmetric
+        if layer.scheme and layer.scheme.number_type == INTEGERS.name and symmetric
         else replace(layer, reason="as stored", rule=None)
         for layer in checkpoint.plan.layers
     ]
@@ -123,6 +129,7 @@ def _plan(
     for packer in packers:
         kept |= packer.options(options).model_dump(mode="json")
     changes: dict[str, Any] = {"format": ",".join(p.name for p in packers), "options": kept}
+    changes["mix"] = recipe.mix if recipe.mix in packers[0].manifest.presets else None
     if not record:
         # Another tool's config says how to read the layers, and not reliably how they were made.
         changes |= dict.fromkeys(("algorithm", "observer", "nsamples", "seqlen", "batch_size"))
@@ -134,6 +141,19 @@ def _plan(
         update={"converted_from": checkpoint.files.revision()}
     )
     return replace(checkpoint.plan, recipe=recipe, layers=layers, regroups=regroups), provenance
+
+
+def _with_float_tables(plan: Plan) -> Plan:
+    """Packed embeddings, and a head that came with them, as the floats that they stand for."""
+    if not plan.embedding_scheme:
+        return plan
+    tables = {plan.layout.embeddings}
+    if not plan.recipe.lm_head:
+        tables.add(plan.layout.layers.get(plan.layout.head or ""))
+    layers = [replace(own, scheme=None) if own.spec in tables else own for own in plan.layers]
+    recipe = plan.recipe.model_copy(update={"embedding_bits": None})
+    note = "The format holds no packed embeddings, so their values are stored in float32."
+    return replace(plan, layers=layers, recipe=recipe, notes=[*plan.notes, note])
 
 
 def _without_activations(plan: Plan, settings: _Settings) -> Plan:

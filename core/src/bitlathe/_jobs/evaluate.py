@@ -14,6 +14,7 @@ import torch
 from rich import filesize
 from torch import Tensor
 
+from bitlathe._checkpoint.lone_file import LoneFile
 from bitlathe._checkpoint.reader import Checkpoint
 from bitlathe._checkpoint.verify import open_to_run
 from bitlathe._data.batches import Batch, Encoder, count_tokens, digest
@@ -32,6 +33,8 @@ from bitlathe.errors import DataError, ModelError, OutputError, RecipeError
 
 _TOKENS_AT_ONCE = 64
 _WATCHED_TOKENS = 16
+# Some formats drop the rows that only pad a vocabulary to a round size. As a share of it:
+_PADDING = 0.005
 
 States = dict[str, list[Tensor]]
 """After each block, the hidden state of each batch's last few tokens."""
@@ -53,9 +56,12 @@ def evaluate(
     if nsamples < 1 or not 2 <= seqlen <= longest:
         raise RecipeError(f"--nsamples must be positive, and --seqlen from 2 to {longest}.")
     records = [record for each in checkpoints if (record := read_record(each.files.folder))]
-    batches = unseen_sequences(Encoder(first.model, first.plugins), data, records, nsamples, seqlen)
     files = _recorded_source(first, records) if source is None else ModelFiles(source, access)
     original = open_model(files, first.plugins, runnable=True)
+    # A lone file has no tokenizer that transformers could load.
+    reader = original if isinstance(first.files, LoneFile) else first.model
+    reader.files.download(weights=False)
+    batches = unseen_sequences(Encoder(reader, first.plugins), data, records, nsamples, seqlen)
     files.download(weights=True)
     return _compare(original, checkpoints, batches, device)
 
@@ -141,18 +147,23 @@ def _quality(
         watch = partial(_keep_tail, states)
         for index, logits in enumerate(network.forward(rounding=rounding, watch=watch)):
             expected = torch.load(folder / f"logits-{index}.pt", weights_only=True, mmap=True)
-            if expected.shape != logits.shape or states.keys() != expected_states.keys():
+            widths = expected.shape[-1], logits.shape[-1]
+            if max(widths) - min(widths) > _PADDING * min(widths) or len(states) != len(
+                expected_states
+            ):
                 name = network.model.files.name
                 raise ModelError(f"The source has another vocabulary or depth than {name}.")
             labels = network.batches[index]["input_ids"][0, 1:]
-            columns = expected[0, :-1], logits[0, :-1].cpu(), labels
+            shared = min(widths)
+            columns = expected[0, :-1, :shared], logits[0, :-1, :shared].cpu(), labels
             parts = zip(*(column.split(_TOKENS_AT_ONCE) for column in columns), strict=True)
             totals += sum(_score(*part) for part in parts)
             count += len(labels)
             del expected, logits, columns, parts
+    # By position, as a checkpoint may hold only the language model, under other names.
     errors = {
-        block: relative_error(torch.cat(own), torch.cat(expected_states[block]))
-        for block, own in states.items()
+        block: relative_error(torch.cat(own), torch.cat(expected))
+        for own, (block, expected) in zip(states.values(), expected_states.items(), strict=True)
     }
     loss, source_loss, divergence, agreement = (totals / count).tolist()
     return Quality(count, math.exp(loss), math.exp(source_loss), divergence, agreement, errors)

@@ -1,6 +1,7 @@
 """The layout that any transformers decoder has before adapters refine it."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -60,6 +61,8 @@ def describe(
             layer.float_reason = layer.float_reason or "outside the decoder blocks"
     if head in layout.layers and f"{head}.weight" in tied_parameters(model):
         layout.layers[head].float_reason = "tied to the embeddings"
+        layout.is_tied = True
+    layout.embeddings = layout.embeddings or _describe_embeddings(model, modules, conversion)
     order = {block: position for position, block in enumerate(layout.blocks)}
     ordered = sorted(
         layout.layers.values(), key=lambda spec: order.get(spec.block or "", len(order))
@@ -101,6 +104,16 @@ def _find_attentions(modules: Mapping[str, nn.Module], blocks: list[str]) -> lis
     return [name for name in found if name not in parents]
 
 
+def _describe_embeddings(
+    model: Any, modules: Mapping[str, nn.Module], conversion: Conversion
+) -> LayerSpec | None:
+    table = model.get_input_embeddings()
+    if not isinstance(table, nn.Embedding):
+        return None
+    name = next(name for name, module in modules.items() if module is table)
+    return replace(_describe_layer(name, table, conversion), kind="Embedding", float_reason=None)
+
+
 def _describe_layer(name: str, module: Any, conversion: Conversion) -> LayerSpec:
     parameter = f"{name}.weight"
     weight = (
@@ -115,7 +128,7 @@ def _describe_layer(name: str, module: Any, conversion: Conversion) -> LayerSpec
         source_name=source_name,
         shape=(rows, columns),
         weight=weight,
-        bias=None if module.bias is None else Slot(f"{name}.bias"),
+        bias=None if getattr(module, "bias", None) is None else Slot(f"{name}.bias"),
         kind=type(module).__name__,
         float_reason=None if direct else "not stored as a tensor of its own",
     )

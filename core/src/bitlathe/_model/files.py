@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
@@ -90,10 +91,18 @@ class ModelFiles:
             f"{self.name} holds a PEFT adapter, whose fine-tune would be lost. {remedy}"
         )
 
-    def open_container(self, name: str, opener: Callable[[Path], StoredTensors]) -> None:
-        if name not in self._names:
-            raise ModelError(f"{self.name} lacks {name}: download or copy it again.")
-        self._fetch([name])
+    def open_container(
+        self, name: str, pattern: str | None, opener: Callable[[Path], StoredTensors]
+    ) -> None:
+        """Open the file `name`, or else the first that `pattern` matches."""
+        parts = [own for own in self._names if "/" not in own and fnmatch(own, pattern or name)]
+        parts = [name] if name in self._names else parts
+        if not parts:
+            raise ModelError(f"{self.name} lacks {pattern or name}: download or copy it again.")
+        self._fetch(parts)
+        self._open_only(parts[0], opener)
+
+    def _open_only(self, name: str, opener: Callable[[Path], StoredTensors]) -> None:
         self._files = {name: opener(self.folder / name)}
         self.tensors = self._files[name].specs()
         self.location = dict.fromkeys(self.tensors, name)

@@ -71,19 +71,27 @@ class Model:
         """Assemble a parameter from parts, in place of the stored tensors' usual route."""
         self._parts.setdefault(slot.parameter, []).append((slot, read))
 
+    def is_assembled(self, parameter: str) -> bool:
+        return parameter in self._parts
+
+    def source_tensors(self, parameter: str) -> list[str]:
+        """The stored tensors that it is made from, and any copy under a tied parameter's name."""
+        names = parameter, self._ties.get(parameter, "")
+        return [key for name in names for key in self.conversion.sources.get(name, ())]
+
     def stored_dtype(self, parameter: str) -> torch.dtype:
         keys = self.conversion.sources.get(self._stored_as(parameter) or parameter)
         return self.tensors[keys[0]].dtype if keys else self.dtype
 
     def count(self, unit: str | None) -> int:
         """The number of values in a block, in the head, or for None in the rest."""
-        return sum(self.conversion.state[name].numel() for name in self.contents[unit])
+        return sum(self.conversion.state[name].numel() for name in self.contents.get(unit, ()))
 
     def vectors(self, unit: str) -> list[str]:
         """A block's norm weights and biases."""
         return [
             name
-            for name in self.contents[unit]
+            for name in self.contents.get(unit, ())
             if self.conversion.state[name].ndim == 1
             and self.conversion.is_direct(name)
             and name.endswith((".weight", ".bias"))

@@ -16,7 +16,7 @@ from bitlathe.manifest import Options
 
 @dataclass(frozen=True)
 class BlockPlan:
-    """A decoder block, or the output layer if that is quantized."""
+    """A decoder block, or a table that is quantized: the output layer or the embeddings."""
 
     name: str
     schemes: dict[LayerSpec, Scheme]
@@ -33,6 +33,11 @@ class BlockPlan:
     """Each layer's entry in the recipe's methods. None is the run's own algorithm."""
     link_filters: Sequence[LinkFilter] = ()
     """One for each step."""
+    passes_data_on: bool = False
+    """Whether the calibration data is needed after it."""
+    is_table: bool = False
+    is_tied: bool = False
+    """Whether it is both tables at once."""
 
 
 class BlockRecord(Options):
@@ -63,11 +68,15 @@ def plan_blocks(
     target: Target, limits: GridLimits, link_filters: Sequence[LinkFilter] = ()
 ) -> list[BlockPlan]:
     units = {unit: contents for unit, contents in target.units.items() if unit}
-    remaining = sum(bool(contents.packed or contents.sites) for contents in units.values())
+    layout = target.plan.layout
+    # The embeddings come last, and repair nothing. If tied, they are solved on the head's inputs.
+    embeddings = layout.embeddings.name if layout.embeddings else None
+    working = {unit for unit, own in units.items() if own.packed or own.sites} - {embeddings}
+    tied_table_waits = layout.is_tied and embeddings in units
     methods = {layer.spec.name: layer.method for layer in target.plan.layers}
     blocks = []
     for number, (unit, contents) in enumerate(units.items()):
-        remaining -= bool(contents.packed or contents.sites)
+        working.discard(unit)
         blocks.append(
             BlockPlan(
                 name=unit,
@@ -75,10 +84,13 @@ def plan_blocks(
                 limits=limits,
                 regroups=target.plan.regroups,
                 seed=seed_for(target.plan.recipe.seed, number),
-                blocks_after=remaining,
+                blocks_after=len(working),
                 sites=contents.sites,
                 methods={layer.spec.name: methods[layer.spec.name] for layer in contents.packed},
                 link_filters=link_filters,
+                passes_data_on=bool(working) or tied_table_waits,
+                is_table=unit not in layout.blocks,
+                is_tied=layout.is_tied and unit == embeddings,
             )
         )
     return blocks

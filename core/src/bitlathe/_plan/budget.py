@@ -81,9 +81,11 @@ def as_rules(plan: Plan, choices: Sequence[Choice], schemes: Sequence[Scheme]) -
     methods = {layer.spec: layer.method for layer in plan.layers}
     for choice, scheme in zip(choices, schemes, strict=True):
         for spec in (plan.layout.layers[name] for name in choice.layers):
-            whole_set = spec.fused_into if spec.is_expert else None
-            pattern = rf"^{re.escape(whole_set)}\." if whole_set else spec.name
-            match = "regex" if whole_set else "name"
+            pattern, match = spec.name, "name"
+            if spec.is_expert and plan.fuses:
+                pattern, match = rf"^{re.escape(plan.fused_set(spec))}\.", "regex"
+            elif spec.is_expert:
+                pattern, match = plan.fused_set(spec), "segments"
             fields = {"pattern": pattern, "match": match, **asdict(scheme)}
             fields["method"] = methods[spec]
             if plan.recipe.activations and not scheme.inputs:
@@ -112,9 +114,11 @@ class _Offers:
 
     def choices(self) -> list[Choice]:
         sets, kinds = defaultdict(list), defaultdict(list)
-        for layer in self._targets[0].plan.layers:
-            if layer.scheme and layer.spec.block:
-                sets[layer.spec.fused_into or layer.spec.name].append(layer)
+        plan = self._targets[0].plan
+        tables_are_open = plan.embedding_scheme and not plan.recipe.embedding_bits
+        for layer in plan.layers:
+            if layer.scheme and (layer.spec.block or tables_are_open):
+                sets[plan.fused_set(layer.spec)].append(layer)
         for name, layers in sets.items():
             shapes = tuple(layer.spec.shape for layer in layers)
             kinds[re.sub(r"\d+", "", name), shapes, *self._candidates(layers)].append(layers)
@@ -141,7 +145,8 @@ class _Offers:
         if self._alternatives:
             own = list(dict.fromkeys(layer.scheme for layer in layers if layer.scheme))
             is_fixed = any(rule.bits or rule.number_type for rule in rules)
-            return own if is_fixed else [*own, *self._alternatives]
+            others = [s for s in self._alternatives if layers[0].spec.block or not s.inputs]
+            return own if is_fixed else list(dict.fromkeys([*own, *others]))
         able = self._capabilities.narrowed_to(kind.number_type) or self._capabilities
         sizes = list(pinned) or self._fixed_group_sizes or able.group_sizes or _OFFERED_SIZES
         return [

@@ -68,6 +68,8 @@ def _lack(plan: Plan, capabilities: Capabilities) -> str | None:
         return "rotations at run time"
     if plan.recipe.kv_cache and not capabilities.activations:
         return "a quantized KV cache"
+    if plan.embedding_scheme and capabilities.embeddings == "float":
+        return "quantized embeddings"
     for scheme in plan.schemes:
         if lack := _scheme_lack(scheme, capabilities):
             return lack

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from bitlathe import hooks
@@ -31,7 +32,7 @@ class PackedLayer:
 
 @dataclass
 class Contents:
-    """What one block, the head, or the rest of the model puts in the output."""
+    """What one block, one table, or the rest of the model puts in the output."""
 
     packed: list[PackedLayer] = field(default_factory=list)
     sites: list[Site] = field(default_factory=list)
@@ -67,7 +68,7 @@ def file_notes(files: ModelFiles, catalog: Catalog) -> list[str]:
 def list_contents(
     plan: Plan, model: Model, plugins: Plugins, config: Mapping[str, Any]
 ) -> dict[str | None, Contents]:
-    """The contents of each block, of the head if it is quantized, and under None the rest."""
+    """The contents of each block, of each table that is quantized, and under None the rest."""
 
     @cache
     def describe(shape: tuple[int, int], scheme: Scheme) -> Any:
@@ -82,16 +83,21 @@ def list_contents(
     units: dict[str | None, Contents] = defaultdict(Contents)
     units.update({unit: Contents() for unit in [None, *plan.layout.blocks]})
     sources, stored = plan.layout.sources, model.tensors
-    split = {spec.fused_into for spec, _ in plan.quantized if spec.is_expert}
+    # Runtimes that only stack experts take them one by one, even in float.
+    split = {
+        p.spec.fused_into for p in plan.layers if p.spec.is_expert and (p.scheme or not plan.fuses)
+    }
     gone: set[str] = set()
     for layer in plan.layers:
         spec = layer.spec
         is_split = spec.is_expert and spec.fused_into in split
-        if not (layer.scheme or is_split):
+        # A conversion has unpacked it, and only float32 holds its values exactly.
+        is_unpacked = not is_split and model.is_assembled(spec.weight.parameter)
+        if not (layer.scheme or is_split or is_unpacked):
             continue
-        contents = units[spec.block or spec.name]
+        contents = units[spec.block or (spec.name if layer.scheme else None)]
         name = plugins.call(hooks.bitlathe_name_layer, layer=spec) or spec.disk_name
-        gone.update(sources.get(spec.weight.parameter, ()))
+        gone.update(model.source_tensors(spec.weight.parameter))
         # A checkpoint that is being converted has stored its experts one by one already.
         suffixes = ("weight", "bias") if is_split else ("weight",)
         gone.update(f"{spelling}.{suffix}" for spelling in spec.spellings for suffix in suffixes)
@@ -107,6 +113,7 @@ def list_contents(
             gone.update(keys)
             shape = tuple(slot.view(model.conversion.state[slot.parameter]).shape)
             dtype = stored[keys[0]].dtype if keys else model.dtype
+            dtype = torch.float32 if is_unpacked else dtype
             contents.extracted[f"{name}.{suffix}"] = slot
             contents.tensors[f"{name}.{suffix}"] = TensorSpec(shape, dtype)
 

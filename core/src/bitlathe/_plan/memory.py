@@ -1,7 +1,7 @@
 """Estimate a run's peak memory from shapes alone."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -10,6 +10,7 @@ import torch
 from bitlathe import hooks
 from bitlathe._model.model import Model
 from bitlathe._plan.blocks import BlockPlan
+from bitlathe._plan.tables import table_runs
 from bitlathe._plugins.selection import Plugins
 from bitlathe.contracts import LayerSpec, Recipe
 
@@ -17,6 +18,7 @@ from bitlathe.contracts import LayerSpec, Recipe
 _LIBRARIES = 430e6
 _CALIBRATION_LIBRARIES = 140e6
 _FLOAT = 4
+_TABLE_BYTES = 5
 # By the number of streams. Each keeps its embeddings and its state, the reference its output too.
 _STATES_PER_SEQUENCE = {0: 0, 1: 2, 2: 5}
 # For a budget. Sums over whole layers settle after few tokens, and each is stored at every block.
@@ -82,6 +84,13 @@ def estimate_peak(
         sizes = [layer.size for layer in layers] or [0]
         # The weights; their codes, packed and not; and with data, the dequantized copies.
         weights = _FLOAT * model.count(block.name) + sum(sizes) * (2 + _FLOAT * bool(streams))
+        if block.is_table:
+            # Only a run of its rows is in float32. The whole is as stored, or in codes and grids.
+            ((spec, scheme),) = block.schemes.items()
+            run = table_runs(spec, not block.limits.type_of(scheme).spans_rows)[0]
+            layers = [replace(spec, shape=(run.stop, spec.shape[1]))]
+            sizes = [layers[0].size]
+            weights = _TABLE_BYTES * spec.size + 2 * _FLOAT * sizes[0]
         own = max(
             each.call(hooks.bitlathe_estimate_memory, layers=layers, batch_tokens=batch_tokens) or 0
             for each in (plugins, *plugins.companions, *plugins.methods.values())

@@ -43,11 +43,10 @@ class ScaleRange:
     def _fused_set(self, name: str) -> list[str]:
         """Runtimes need all of it in float, or none."""
         spec = self.plan.layout.layers[name]
-        if not spec.fused_into:
-            return [name]
-        if spec.is_expert:
-            return [spec.fused_into]
-        return [own.name for own, _ in self.plan.quantized if own.fused_into == spec.fused_into]
+        fused_set = self.plan.fused_set(spec)
+        if spec.is_expert or fused_set == name:
+            return [fused_set]
+        return [own.name for own, _ in self.plan.quantized if own.fused_into == fused_set]
 
 
 def _fault(weight: Tensor, scheme: Scheme, limits: GridLimits) -> str | None:

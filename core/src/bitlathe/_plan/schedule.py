@@ -88,6 +88,7 @@ def _schedule(
     resources: Resources,
 ) -> Schedule:
     limits = grid_limits(request.formats, model.dtype, recipe.signed_scales)
+    capabilities = common_capabilities(request.formats)
     draft = Plan(
         model=model.files.name,
         source_folder=model.files.folder,
@@ -97,8 +98,11 @@ def _schedule(
         limits=limits,
         device=resources.device,
         notes=notes,
+        fuses=capabilities.fuses,
     )
-    plan = assign_schemes(draft, common_capabilities(request.formats))
+    plan = assign_schemes(draft, capabilities)
+    mixed = plugins.call(hooks.bitlathe_mix_layers, plan=plan)
+    plan = replace(plan, layers=mixed or plan.layers)
     if any(scheme.group_size != WHOLE_ROW for scheme in plan.schemes):
         plan = replace(plan, regroups=request.regroups)
     link_filters = [resolve_link_rules(step, model.layout) for step in recipe.steps]

@@ -6,6 +6,12 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
+from bitlathe._plan.tables import (
+    packs_tables,
+    require_fit_for_embeddings,
+    table_recipe,
+    with_embeddings,
+)
 from bitlathe._recipe.patterns import LayerIndex
 from bitlathe._support.text import some
 from bitlathe.contracts import LayerSpec, Layout, Plan, PlannedLayer, Recipe, Rule, Scheme
@@ -32,41 +38,60 @@ class _Matching:
 
 def assign_schemes(draft: Plan, capabilities: Capabilities) -> Plan:
     """The plan with its layers, and with the recipe's group size if that was open."""
-    matching = _match(draft.recipe, draft.layout)
+    recipe, layout = draft.recipe, draft.layout
+    matching = _match(recipe, with_embeddings(layout))
+    tables = _decide_tables(recipe, layout, matching, capabilities)
+    if layout.embeddings in tables:
+        layout = with_embeddings(layout)
     layers = [
-        _decide(draft, spec, matching.deciding.get(spec), spec in matching.singled_out)
-        for spec in draft.layout.layers.values()
+        tables.get(spec) or _decide(recipe, layout, spec, matching)
+        for spec in layout.layers.values()
     ]
     notes = list(draft.notes)
     if idle := matching.idle:
         notes.append(f"{len(idle)} of the recipe's entries match no layer: {some(idle)}.")
-    plan = replace(draft, layers=layers, matches=matching.counts, notes=notes)
+    plan = replace(draft, layout=layout, layers=layers, matches=matching.counts, notes=notes)
 
     plan = _keep_odd_shapes_in_float(plan, capabilities)
-    if not (plan.quantized or plan.recipe.kv_cache):
+    if not (plan.quantized or recipe.kv_cache or recipe.mix):
         reasons = list(dict.fromkeys(layer.reason for layer in plan.layers))
         advice = "" if plan.recipe.rules else " Give the weights a --scheme."
         raise RecipeError(f"The recipe leaves nothing to quantize ({some(reasons)}).{advice}")
     return _settle_group_sizes(plan, capabilities)
 
 
-def declare_schemes(draft: Plan, packed: Collection[LayerSpec]) -> Plan:
+def declare_schemes(
+    draft: Plan, packed: Collection[LayerSpec], capabilities: Capabilities, lists_floats: bool
+) -> Plan:
     """The plan with its layers as a finished checkpoint's config declares them."""
-    deciding, layers = _match(draft.recipe, draft.layout).deciding, []
-    for spec in draft.layout.layers.values():
+    recipe, layout, table = draft.recipe, draft.layout, draft.layout.embeddings
+    deciding = _match(recipe, with_embeddings(layout)).deciding
+    is_declared = table in deciding and deciding[table].quantize
+    if table in packed or (is_declared and capabilities.embeddings != "float"):
+        layout = with_embeddings(layout)
+    if not lists_floats:
+        recipe = recipe.model_copy(update={"lm_head": True})
+    layers = []
+    for spec in layout.layers.values():
+        if not (lists_floats or spec in packed):
+            layers.append(PlannedLayer(spec, None, "stored in float"))
+            continue
         # Readers know nothing of our reasons to spare a layer: a rule that reaches one holds.
-        reached = spec in deciding and spec.kind == "Linear" and spec.name != draft.layout.head
+        reached = spec in deciding and spec.kind == "Linear" and spec.name != layout.head
         bare = replace(spec, float_reason=None) if reached or spec in packed else spec
-        layers.append(replace(_decide(draft, bare, deciding.get(spec), False), spec=spec))
-    return replace(draft, layers=layers)
+        own = _Matching({bare: deciding[spec]} if spec in deciding else {})
+        layers.append(replace(_decide(recipe, layout, bare, own), spec=spec))
+    return replace(draft, layout=layout, layers=layers)
 
 
 def _match(recipe: Recipe, layout: Layout) -> _Matching:
     index, matching = LayerIndex(layout), _Matching()
-    # Naming the embeddings, or a matrix that is only copied, is no mistake.
+    # Naming a norm, or a matrix that is only copied, is no mistake.
     modules = {*dict(layout.model.named_modules()), *layout.unloaded}
     for rule in recipe.rules:
         found = index.find(rule)
+        if rule.quantize and any(spec.block for spec in found):
+            found = [spec for spec in found if spec is not layout.embeddings]  # unless singled out
         matching.counts.append((rule, len(found)))
         if not found and rule.match == "segments":
             near = index.suggest(rule.pattern)
@@ -81,8 +106,41 @@ def _match(recipe: Recipe, layout: Layout) -> _Matching:
     return matching
 
 
-def _decide(plan: Plan, spec: LayerSpec, rule: Rule | None, singled_out: bool) -> PlannedLayer:
-    recipe, is_head = plan.recipe, spec.name == plan.layout.head
+def _decide_tables(
+    recipe: Recipe, layout: Layout, matching: _Matching, capabilities: Capabilities
+) -> dict[LayerSpec, PlannedLayer]:
+    """The embeddings and the head, unless they are left to the usual rules."""
+    table, head = layout.embeddings, layout.layers.get(layout.head or "")
+    is_wanted = packs_tables(recipe, capabilities)
+    if table is None:
+        if recipe.embedding_bits and is_wanted:
+            raise RecipeError("This model has no plain embeddings, so --embedding-bits is no use.")
+        return {}
+    base, decided = table_recipe(recipe, capabilities), {}
+    rule, head_rule = matching.deciding.get(table), matching.deciding.get(head or table)
+    if head and layout.is_tied and capabilities.embeddings != "float":
+        # One weight has two names, and either may speak for it.
+        is_spared = head_rule and not head_rule.quantize and not recipe.embedding_bits
+        if not rule and (head in matching.singled_out or is_spared):
+            rule = head_rule
+        is_wanted = is_wanted or recipe.lm_head
+        decided[head] = PlannedLayer(head, None, head.float_reason or "")
+    elif head and is_wanted and not (head.float_reason or head_rule):
+        decided[head] = PlannedLayer(head, _scheme(base, None), "the output layer")
+
+    if rule.quantize if rule else is_wanted:
+        if rule:
+            require_fit_for_embeddings(rule, layout)
+        reason = "the embeddings and the output layer" if layout.is_tied else "the embeddings"
+        decided[table] = PlannedLayer(table, _scheme(base, rule), reason, rule)
+    elif capabilities.embeddings == "packed":
+        decided[table] = PlannedLayer(table, None, _cite(rule) if rule else "--embedding-bits 16")
+    return decided
+
+
+def _decide(recipe: Recipe, layout: Layout, spec: LayerSpec, matching: _Matching) -> PlannedLayer:
+    rule, is_head = matching.deciding.get(spec), spec.name == layout.head
+    singled_out = spec in matching.singled_out
     if rule and not rule.quantize:
         return PlannedLayer(spec, None, spec.float_reason or _cite(rule))
     if spec.float_reason:
@@ -94,13 +152,18 @@ def _decide(plan: Plan, spec: LayerSpec, rule: Rule | None, singled_out: bool) -
         return PlannedLayer(spec, None, "the output layer (--lm-head quantizes it)")
     elif not (rule or is_head or recipe.quantize_unmatched):
         return PlannedLayer(spec, None, "not among the recipe's targets")
+    return PlannedLayer(
+        spec, _scheme(recipe, rule), _cite(rule) if rule else "the base scheme", rule
+    )
+
+
+def _scheme(recipe: Recipe, rule: Rule | None) -> Scheme:
     defaults = {"group_size": _UNDECIDED, "number_type": INTEGERS.name, "inputs": None}
     base: dict[str, Any] = defaults | scheme_fields(recipe)
     own = scheme_fields(rule)
     if any(own.get(name, base[name]) != base[name] for name in ("number_type", "inputs")):
         base["group_size"] = _UNDECIDED  # the recipe's was chosen for another kind of scheme
-    given = base | own
-    return PlannedLayer(spec, Scheme(**given), _cite(rule) if rule else "the base scheme", rule)
+    return Scheme(**base | own)
 
 
 def _cite(rule: Rule) -> str:
@@ -110,7 +173,8 @@ def _cite(rule: Rule) -> str:
 def _usual_sizes(number_type: str, capabilities: Capabilities) -> list[int]:
     own = capabilities.narrowed_to(number_type) or capabilities
     offered = [size for size in own.group_sizes or GROUP_SIZES if size != WHOLE_ROW]
-    return [size for size in offered if size in GROUP_SIZES] or offered
+    usual = [size for size in offered if size in GROUP_SIZES and size <= own.usual_group_size]
+    return usual or offered
 
 
 def _keep_odd_shapes_in_float(plan: Plan, capabilities: Capabilities) -> Plan:
@@ -120,7 +184,7 @@ def _keep_odd_shapes_in_float(plan: Plan, capabilities: Capabilities) -> Plan:
     misfits: dict[str, str] = {}
     for spec, scheme in plan.quantized:
         # Runtimes refuse a fused set that is half quantized, so the whole set stays.
-        fused_set = spec.fused_into or spec.name
+        fused_set = plan.fused_set(spec)
         if not capabilities.fits(spec.shape):
             needed = f"shapes in multiples of {rows} x {columns}"
             misfits[fused_set] = f"{plan.recipe.format} needs {needed}"
@@ -130,7 +194,7 @@ def _keep_odd_shapes_in_float(plan: Plan, capabilities: Capabilities) -> Plan:
     layers, kept, rules = [], defaultdict(list), []
     for layer in plan.layers:
         spec = layer.spec
-        why = misfits.get(spec.fused_into or spec.name)
+        why = misfits.get(plan.fused_set(spec))
         if not (why and layer.scheme):
             layers.append(layer)
             continue

@@ -1,7 +1,7 @@
 """A plan made concrete for one format: its config, its tensors, its size and its readers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,6 +29,12 @@ class Target:
     units: dict[str | None, Contents]
     subfolder: str
     """Where it goes within the output: empty, unless the run writes several formats."""
+
+    @property
+    def container(self) -> str | None:
+        """The name of the file that holds the weights, if they are not in safetensors shards."""
+        named = self.plugins.call(hooks.bitlathe_name_container, plan=self.plan)
+        return named or self.packer.manifest.container
 
     @property
     def packed(self) -> list[PackedLayer]:
@@ -62,7 +68,8 @@ def make_targets(
         if targets:
             own = Plugins([packer, *plugins.of_kind("adapter")], shared.recipe.options)
         subfolder = packer.name if len(packers) > 1 else ""
-        targets.append(_make_target(shared, model, packer, own, subfolder))
+        target = _make_target(shared, model, packer, own, subfolder)
+        targets.append(target.with_plan(size_advice=_size_advice(target, model, catalog)))
     first, *others = targets
     if others and any(site.tensors for unit in first.units.values() for site in unit.sites):
         raise RecipeError("Static ranges of activations are stored in one format: name only one.")
@@ -88,7 +95,7 @@ def _make_target(
 ) -> Target:
     capabilities = packer.capabilities(shared.recipe.options)
     limits = grid_limits([capabilities], model.dtype, shared.recipe.signed_scales)
-    config, plan = ask_packer(replace(shared, limits=limits), plugins)
+    config, plan = ask_packer(replace(shared, limits=limits, fuses=capabilities.fuses), plugins)
     units = list_contents(plan, model, plugins, config)
     target = Target(packer, plugins, plan, config, units, subfolder)
     return target.with_plan(
@@ -109,6 +116,11 @@ def common_capabilities(formats: Sequence[Capabilities]) -> Capabilities:
         mixed_schemes=all(f.mixed_schemes for f in formats),
         shape_multiples=(math.lcm(*rows), math.lcm(*columns)),
         number_types=_common_types(formats),
+        embeddings=min(
+            (f.embeddings for f in formats), key=["float", "on request", "packed"].index
+        ),
+        fuses=any(f.fuses for f in formats),
+        usual_group_size=min(f.usual_group_size for f in formats),
     )
 
 
@@ -138,15 +150,39 @@ def _common_types(formats: Sequence[Capabilities]) -> tuple[NumberType, ...]:
     return tuple(k for k in formats[0].number_types if all(k in f.number_types for f in formats))
 
 
+def _size_advice(target: Target, model: Model, catalog: Catalog) -> str | None:
+    plan, layout = target.plan, target.plan.layout
+    if not (plan.quantized and layout.embeddings):
+        return None
+    tables = filter(None, [layout.embeddings, layout.layers.get(layout.head or "")])
+    packed = {spec for spec, _ in plan.quantized}
+    parameters = [spec.weight.parameter for spec in tables if spec not in packed]
+    floats = {key for name in parameters for key in model.source_tensors(name)}
+    # A container may drop or round them, so the size is asked for with and without.
+    specs = target.tensors
+    rest = _output_bytes(target, {key: spec for key, spec in specs.items() if key not in floats})
+    size = plan.output_bytes - rest
+    if size < plan.output_bytes / 4 or size < 2 * layout.embeddings.size:
+        return None
+    able = [p.name for p in catalog.working("packer") if p.capabilities({}).embeddings != "float"]
+    where = "" if target.packer.name in able else f", with --format {' or '.join(able)}"
+    remedy = f" --embedding-bits 8 packs them{where}." if able else ""
+    return f"Float embeddings are {size / plan.output_bytes:.0%} of that size.{remedy}"
+
+
+def _output_bytes(target: Target, specs: Mapping[str, TensorSpec]) -> int:
+    contained = target.plugins.call(hooks.bitlathe_measure_container, plan=target.plan, specs=specs)
+    return contained or sum(spec.nbytes for spec in specs.values())
+
+
 def _sizes(target: Target) -> dict[str, float]:
     specs = target.tensors
     packed = [spec for layer in target.packed for spec in layer.tensors.values()]
     weights = sum(layer.spec.size for layer in target.packed)
     floats = sum(math.prod(spec.shape) for spec in specs.values())
     floats -= sum(math.prod(spec.shape) for spec in packed)
-    contained = target.plugins.call(hooks.bitlathe_measure_container, plan=target.plan, specs=specs)
     return {
-        "output_bytes": contained or sum(spec.nbytes for spec in specs.values()),
+        "output_bytes": _output_bytes(target, specs),
         "bits_per_weight": 8 * sum(spec.nbytes for spec in packed) / max(weights, 1),
         "quantized_share": weights / (weights + floats),
     }

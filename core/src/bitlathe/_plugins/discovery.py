@@ -71,7 +71,9 @@ class Plugin:
         return declared(self.options(values)) if callable(declared) else declared
 
     def has_kinds_of(self, recipe: "Recipe") -> bool:
-        """Whether a packer has the number types that the recipe names, and any activations."""
+        """Whether a packer has the recipe's mix and number types, and any activations."""
+        if recipe.mix and recipe.mix not in self.manifest.presets:
+            return False
         able = self.capabilities({})
         named = {recipe.number_type, *(rule.number_type for rule in recipe.rules)}
         kinds = {name.strip().lower() for name in named if name} - {manifest.INTEGERS.name}
@@ -109,9 +111,10 @@ class Catalog:
         installed = {p.name.lower(): p for p in [*self.of_kind(kind), *self.working(kind)]}
         plugin = installed.get(name.strip().lower())
         if plugin is None:
+            remedy = _remedy(kind, name.strip().lower(), installed)
             raise PluginError(
                 f"No {kind} named '{name}' is installed (there is: "
-                f"{', '.join(installed) or 'none'}).{_remedy(kind, name.strip().lower(), installed)}"
+                f"{', '.join(installed) or 'none'}).{remedy}"
             )
         if plugin.fault:
             raise PluginError(f"The {plugin} cannot be used: {plugin.fault}.")

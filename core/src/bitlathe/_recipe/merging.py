@@ -31,10 +31,10 @@ from bitlathe._recipe.presets import FLOAT_SCHEME, Presets, preset_fields
 from bitlathe._recipe.record import Provenance
 from bitlathe._recipe.request import Request
 from bitlathe._recipe.settings import (
-    CACHE_ONLY_ALGORITHM,
     DEFAULT_ALLOCATOR,
     DEFAULT_FORMAT,
     DEFAULT_RANGE_OBSERVER,
+    NO_WEIGHTS_ALGORITHM,
     Settings,
 )
 from bitlathe._support.text import flag
@@ -48,7 +48,7 @@ _CALIBRATION_FLAGS = (
 _WEIGHT_FLAGS = {
     *("recipe", "algo", "observer", "start", "step", "steps", "effort", "scheme", "bits"),
     *("group_size", "number_type", "asym", "signed_scales", "ignore", "layer", "lm_head"),
-    *("target_bits", "target_size"),
+    *("embedding_bits", "target_bits", "target_size"),
 }
 # `steps` is Python's word for the repeated flag.
 _KEYWORDS = {*Settings.model_fields, "steps"}
@@ -78,11 +78,14 @@ def _request(given: Mapping[str, Any], own: set[str], catalog: Catalog) -> Reque
     stored, notes = reading.recipe, list(reading.notes)
     presets = Presets(catalog, settings.format)
     tuning = {name for plugin in catalog.working("algorithm") for name in plugin.option_names}
+    weight_flags = _WEIGHT_FLAGS | tuning
     has_cache = settings.kv_cache and presets.kv_cache(settings.kv_cache)
-    if has_cache and not given.keys() & (_WEIGHT_FLAGS | tuning):
+    if has_cache and not given.keys() & weight_flags:
         notes.append("Only the KV cache is quantized: add --scheme or --bits for the weights.")
-        alone = {"scheme": FLOAT_SCHEME, "algo": CACHE_ONLY_ALGORITHM}
+        alone = {"scheme": FLOAT_SCHEME, "algo": NO_WEIGHTS_ALGORITHM}
         settings = settings.model_copy(update=alone)
+    if presets.is_float_mix(settings.scheme) and given.keys() & weight_flags == {"scheme"}:
+        settings = settings.model_copy(update={"algo": NO_WEIGHTS_ALGORITHM})
     if repeats and stored.dataset and (places := recall(stored.dataset, repeats.data_digest)):
         stored = stored.model_copy(update={"dataset": describe_dataset(places[0])})
 
@@ -122,6 +125,7 @@ def _request(given: Mapping[str, Any], own: set[str], catalog: Catalog) -> Reque
         "observer": helpers[0].name,
         "range_observer": range_observer and range_observer.name,
         "format": ",".join(packer.name for packer in packers),
+        "mix": recipe.mix if recipe.mix in packers[0].manifest.presets else None,
         "options": resolved,
         "steps": choose_steps(settings, stored, algorithm, presets, catalog),
         "methods": methods,
@@ -140,7 +144,7 @@ def _request(given: Mapping[str, Any], own: set[str], catalog: Catalog) -> Reque
         notes=notes,
         repeats=repeats,
         recipe_file=recipe_file,
-        alternatives=_alternatives(settings, presets),
+        alternatives=_alternatives(settings, presets, packers),
     )
 
 
@@ -204,13 +208,17 @@ def _range_observer(recipe: Recipe, settings: Settings, catalog: Catalog) -> Plu
     return observer
 
 
-def _alternatives(settings: Settings, presets: Presets) -> list[Scheme]:
-    if not (settings.scheme and settings.has_budget):
+def _alternatives(settings: Settings, presets: Presets, packers: list[Plugin]) -> list[Scheme]:
+    if not settings.has_budget:
         return []
-    preset = presets.scheme(settings.scheme)
-    if not (preset and preset.alternatives):
-        raise RecipeError(
-            f"--scheme {settings.scheme} fixes the size, so give only one of it and a budget."
-        )
-    others = filter(None, map(presets.scheme, preset.alternatives))
-    return [Scheme(**preset_fields(other)) for other in others]
+    names: tuple[str, ...] = ()
+    if settings.scheme:
+        preset = presets.scheme(settings.scheme)
+        if not (preset and preset.alternatives):
+            raise RecipeError(
+                f"--scheme {settings.scheme} fixes the size, so give only one of it and a budget."
+            )
+        names = preset.alternatives
+    elif len(packers) == 1 and not (settings.number_type or settings.group_size):
+        names = packers[0].manifest.budget_presets
+    return [Scheme(**preset_fields(other)) for other in filter(None, map(presets.scheme, names))]

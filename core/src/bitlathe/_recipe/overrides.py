@@ -13,7 +13,7 @@ from bitlathe._recipe.settings import Settings
 from bitlathe.contracts import Method, Recipe, Rule
 from bitlathe.contracts._recipe import SCHEME_FIELDS
 from bitlathe.errors import RecipeError
-from bitlathe.manifest import INTEGERS, Activations, Capabilities, Preset
+from bitlathe.manifest import FLOAT_BITS, INTEGERS, Activations, Capabilities, Preset
 
 DATASET_FIELDS = ("dataset", "dataset_config", "dataset_split", "dataset_column")
 _SHARED_FIELDS = [name for name in Settings.model_fields if name in Recipe.model_fields]
@@ -59,11 +59,13 @@ def override(stored: Recipe, settings: Settings, presets: Presets) -> dict[str, 
 
 
 def _scheme_flags(preset: Preset | None, stored: Recipe) -> dict[str, Any]:
-    if preset is None:
-        return {"quantize_unmatched": False, "inputs": None}
-    flags = preset_fields(preset) | {"inputs": preset.inputs}
+    if preset is None or preset.bits == FLOAT_BITS:
+        return {"quantize_unmatched": False, "inputs": None, "mix": preset and preset.mix}
+    flags = preset_fields(preset) | {"inputs": preset.inputs, "mix": preset.mix}
     if preset.number_type == INTEGERS.name:
         flags["number_type"] = None  # as release 0.1.0 recorded it
+    if preset.symmetric is None and stored.mix:
+        flags["symmetric"] = True  # the recipe's came with its number type
     if preset.group_size is None and (stored.number_type or stored.inputs):
         flags["group_size"] = None  # the recipe's was chosen for another kind of scheme
     return flags
@@ -115,7 +117,7 @@ def _layer_rule(text: str, presets: Presets) -> Rule:
     method = fields.pop("algo", "").strip().lower() or None
     if "scheme" in fields:
         preset = presets.scheme(fields.pop("scheme"))
-        if preset is None:
+        if preset is None or preset.bits == FLOAT_BITS:
             return _own_rule(pattern, "--layer", quantize=False)
         fields = {"inputs": "float"} | preset_fields(preset) | fields
     if unknown := fields.keys() - SCHEME_FIELDS:

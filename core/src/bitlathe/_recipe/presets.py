@@ -8,7 +8,7 @@ from bitlathe._plugins.discovery import Catalog, Plugin
 from bitlathe.contracts import Recipe
 from bitlathe.contracts._recipe import SCHEME_FIELDS
 from bitlathe.errors import RecipeError
-from bitlathe.manifest import Activations, Preset
+from bitlathe.manifest import FLOAT_BITS, Activations, Preset
 
 FLOAT_SCHEME = "UNQUANTIZED"
 _INTEGER_PRESET = re.compile(r"W(?P<bits>\d)A16(G(?P<group_size>\d{1,5}))?(?P<asym>_ASYM)?")
@@ -37,6 +37,10 @@ class Presets:
         symmetric = False if parts["asym"] else None
         return Preset(bits=int(parts["bits"]), group_size=size, symmetric=symmetric)
 
+    def is_float_mix(self, name: str | None) -> bool:
+        preset = self.scheme(name) if name else None
+        return preset is not None and preset.bits == FLOAT_BITS
+
     def kv_cache(self, name: str) -> Activations | None:
         key, known = name.strip().lower(), self._table("kv_caches")
         if key not in known and key != "none":
@@ -44,7 +48,7 @@ class Presets:
         return known.get(key)
 
     def format_for(self, recipe: Recipe, preferred: Plugin) -> Plugin:
-        """`preferred`, unless only another format has the recipe's types and activations."""
+        """`preferred`, unless only another format has the recipe's mix, types and activations."""
         candidates = (preferred, *self._packers)
         return next((p for p in candidates if p.has_kinds_of(recipe)), preferred)
 

@@ -108,7 +108,10 @@ class Request:
         # A record that is repeated pins the commit of its own Hub model.
         if self.repeats and self.repeats.source == str(model) and not os.path.exists(model):
             revision = revision or self.repeats.revision
-        return ModelFiles(model, Access(settings.trust_remote_code, settings.disable), revision)
+        files = ModelFiles(model, Access(settings.trust_remote_code, settings.disable), revision)
+        if settings.target_size and any(packer.manifest.container for packer in self.packers):
+            files.download(weights=False)  # a container may hold the tokenizer, which then counts
+        return files
 
     def load_plugins(self, listeners: Sequence[object] | None) -> Plugins:
         """With None, no listener takes part, since one process speaks for a run."""

@@ -13,7 +13,7 @@ PREFERRED_ALGORITHMS = ("lathe", "autoround", "gptq")
 DEFAULT_FORMAT = "auto_round"
 DEFAULT_ALLOCATOR = "fisher"
 DEFAULT_RANGE_OBSERVER = "minmax"
-CACHE_ONLY_ALGORITHM = "rtn"
+NO_WEIGHTS_ALGORITHM = "rtn"
 """With no weight to round, the algorithm only has to cost nothing."""
 DEFAULT_RUNTIMES = ("transformers", "vLLM")
 
@@ -44,7 +44,7 @@ class Settings(Options):
         "Method", None, "Picks the sample count and the tuning. Default: standard."
     )
 
-    scheme: str | None = _flag("Scheme", "NAME", "A preset, such as W4A16, FP8_DYNAMIC or NVFP4.")
+    scheme: str | None = _flag("Scheme", "NAME", "A preset: W4A16, FP8_DYNAMIC, Q4_K_M and others.")
     kv_cache: str | None = _flag(
         "Scheme", "NAME", "Such as fp8. Given alone, it leaves the weights in float."
     )
@@ -63,7 +63,10 @@ class Settings(Options):
     layer: list[str] = _flag(
         "Scheme", "RULE", "Such as self_attn:bits=8. Or scheme, algo, group_size, asym.", []
     )
-    lm_head: bool | None = _flag("Scheme", None, "Quantize an untied output layer too.")
+    lm_head: bool | None = _flag("Scheme", None, "Quantize the output layer too.")
+    embedding_bits: int | None = _flag(
+        "Scheme", "N", "For the embeddings and the output layer; 16 for float. Default: by format."
+    )
 
     target_bits: float | None = _flag(
         "Budget", "X", "Choose schemes that average this many bits a weight, scales included."

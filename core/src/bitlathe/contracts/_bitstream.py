@@ -1,6 +1,8 @@
 """The bit stream that most integer formats share: values in turn, least significant bit first."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,9 +10,33 @@ from torch.nn.functional import pad
 
 # Eight values of b bits fill exactly b bytes, so one int64 serves every width up to 8.
 
+# Larger matrices go in runs of rows, which bounds the temporaries.
+_VALUES_AT_ONCE = 2**22
+
 
 def pack_bits(values: Tensor, bits: int) -> Tensor:
     """Pack uint8 [..., n] along the last axis into int32 [..., ceil(n * bits / 32)]."""
+    return _by_rows(partial(_pack, bits=bits), values, values.shape[-1])
+
+
+def unpack_bits(words: Tensor, bits: int, count: int) -> Tensor:
+    """The first `count` values of each packed row, as uint8."""
+    return _by_rows(partial(_unpack, bits=bits, count=count), words, count)
+
+
+def _by_rows(function: Callable[[Tensor], Tensor], matrix: Tensor, width: int) -> Tensor:
+    height = max(_VALUES_AT_ONCE // max(width, 1), 1)
+    if matrix.ndim != 2 or len(matrix) <= height or not matrix.is_cpu:
+        return function(matrix)
+    first = function(matrix[:height])
+    result = first.new_empty(len(matrix), first.shape[1])
+    result[:height] = first
+    for start in range(height, len(matrix), height):
+        result[start : start + height] = function(matrix[start : start + height])
+    return result
+
+
+def _pack(values: Tensor, bits: int) -> Tensor:
     count = values.shape[-1]
     octets = pad(values, (0, -count % 32)).contiguous().unflatten(-1, (-1, 8))
     merged = torch.zeros(octets.shape[:-1], dtype=torch.int64, device=values.device)
@@ -20,8 +46,7 @@ def pack_bits(values: Tensor, bits: int) -> Tensor:
     return stream.contiguous().view(torch.int32)[..., : math.ceil(count * bits / 32)].contiguous()
 
 
-def unpack_bits(words: Tensor, bits: int, count: int) -> Tensor:
-    """The first `count` values of each packed row, as uint8."""
+def _unpack(words: Tensor, bits: int, count: int) -> Tensor:
     whole = pad(words, (0, -words.shape[-1] % bits)).clone(memory_format=torch.contiguous_format)
     stream = whole.view(torch.uint8).unflatten(-1, (-1, bits))
     merged = pad(stream, (0, 8 - bits)).flatten(-2).view(torch.int64)

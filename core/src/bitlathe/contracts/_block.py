@@ -22,6 +22,8 @@ class Layer:
     weight: Tensor
     """The weight to round, float32 [out, in]. Do not change it."""
     scheme: Scheme
+    is_tied: bool = False
+    """Whether its rows are the embeddings too, and so must stay near their own values."""
 
 
 @dataclass(frozen=True)

@@ -120,6 +120,10 @@ class Layout:
     """The layers whose outputs join the tokens' embeddings, as from an image. All, or none."""
     rotations: list[Rotation] = field(default_factory=list)
     """Those that a step adds, or that a checkpoint declares. Every forward pass applies them."""
+    embeddings: LayerSpec | None = None
+    """The tokens' embeddings. They are among `layers` only in a plan that decides on them."""
+    is_tied: bool = False
+    """Whether the head's weight is the embeddings'."""
 
     def disk_spelling(self, module: str) -> str:
         """The source checkpoint's name for a module that holds other modules."""

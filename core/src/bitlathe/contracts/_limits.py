@@ -182,6 +182,9 @@ def _over_blocks(values: Tensor, rows: int, columns: int, reduction: Reduction) 
     height, width = values.shape
     if rows == ALL_ROWS and columns == WHOLE_ROW:
         return getattr(values, reduction)().to(values.dtype).expand(height, width).contiguous()
+    if rows == 1 and columns > 0 and width % columns == 0:
+        runs = getattr(values.unflatten(1, (-1, columns)), reduction)(-1).to(values.dtype)
+        return runs.repeat_interleave(columns, 1)
     rows = height if rows == ALL_ROWS else rows
     columns = width if columns == WHOLE_ROW else columns
     row_blocks = torch.arange(height, device=values.device) // rows

@@ -111,6 +111,10 @@ class Plan:
     quantized_share: float = 0.0
     """The share of the model's weights that is quantized."""
     peak_memory: int = 0
+    fuses: bool = True
+    """As in the format's `Capabilities`."""
+    size_advice: str | None = None
+    """How to make the output much smaller, if there is an easy way."""
 
     @property
     def quantized(self) -> list[tuple[LayerSpec, Scheme]]:
@@ -124,6 +128,10 @@ class Plan:
     @property
     def quantizes_head(self) -> bool:
         return any(spec.name == self.layout.head for spec, _ in self.quantized)
+
+    @property
+    def embedding_scheme(self) -> Scheme | None:
+        return next((s for spec, s in self.quantized if spec is self.layout.embeddings), None)
 
     @property
     def schemes(self) -> list[Scheme]:
@@ -146,5 +154,13 @@ class Plan:
         sets = defaultdict(list)
         for layer in self.layers:
             if layer.spec.fused_into:
-                sets[layer.spec.fused_into].append(layer)
+                sets[self.fused_set(layer.spec)].append(layer)
         return {name: group for name, group in sets.items() if len({m.scheme for m in group}) > 1}
+
+    def fused_set(self, spec: LayerSpec) -> str:
+        """A name that the layers which need one scheme have in common."""
+        if self.fuses or not spec.fused_into:
+            return spec.fused_into or spec.name
+        if spec.name.startswith(f"{spec.fused_into}."):
+            return f"{spec.fused_into}.*.{spec.name.rpartition('.')[2]}"
+        return spec.name

@@ -8,13 +8,19 @@ from pydantic import AfterValidator, ConfigDict, Field
 
 from bitlathe.contracts._weights import Scheme
 from bitlathe.errors import RecipeError
-from bitlathe.manifest import WHOLE_ROW, Activations, Options
+from bitlathe.manifest import FLOAT_BITS, WHOLE_ROW, Activations, Options
 
 
 def _check_group_size(size: int) -> int:
     if size < 1 and size != WHOLE_ROW:
         raise ValueError("must be positive, or -1 for one group per output channel")
     return size
+
+
+def _check_embedding_bits(bits: int) -> int:
+    if not (1 <= bits <= 8 or bits == FLOAT_BITS):
+        raise ValueError(f"must be from 1 to 8, or {FLOAT_BITS} for float")
+    return bits
 
 
 Bits = Annotated[int, Field(ge=1, le=8)]
@@ -94,6 +100,10 @@ class Recipe(Options):
     """The first rule that matches a layer decides. Fields it leaves out come from above."""
     quantize_unmatched: bool = True
     lm_head: bool = False
+    embedding_bits: Annotated[int, AfterValidator(_check_embedding_bits)] | None = None
+    """For the embeddings and the output layer. None leaves them to the format."""
+    mix: str | None = None
+    """The format's name for a way to vary the scheme by layer."""
 
     dataset: str | None = None
     dataset_config: str | None = None
@@ -164,3 +174,5 @@ class Reading:
     """Whether a checkpoint with this config may carry a group index."""
     rotations: Sequence[tuple[Rule, Literal["input", "output"], int | None]] = ()
     """Such a checkpoint's rotations at run time: the layers, the side, and a size if not all."""
+    lists_floats: bool = True
+    """Whether such a config names the float layers. If not, they are those that are not packed."""

@@ -113,6 +113,8 @@ def _its_checkpoints_read_back_whole(bench: Bench) -> None:
         result = bench.quantize(model, listeners=[extremes := _Extremes()], **options)
         checkpoint = Checkpoint(result.output, Access(), runnable=False)
         found = {layer.spec.name: checkpoint.unpack(layer) for layer in checkpoint.packed}
+        if embeddings := checkpoint.plan.layout.embeddings:
+            found.pop(embeddings.name, None)  # which are rounded without an algorithm
         require(found.keys() == extremes.results.keys(), f"with {options} it reads other layers")
         for name, weight in extremes.results.items():
             require(same_weight(found[name], weight), f"with {options} it reads {name} differently")

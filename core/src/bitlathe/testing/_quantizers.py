@@ -88,7 +88,7 @@ def _installed_types(bench: Bench) -> Iterator[tuple[int, dict[str, Any]]]:
                 seen.add(traits)
                 own = replace(able, number_types=(kind,))
                 options = scheme_options(next(declared_schemes(own)))
-                yield fitting_width(own), {"format": packer.name, **options}
+                yield max(fitting_width(own) // 2, 64), {"format": packer.name, **options}
 
 
 def _it_serves_the_installed_number_types(bench: Bench) -> None:

@@ -12,6 +12,7 @@ from bitlathe.manifest import Activations
 from bitlathe_mse import MseOptions
 from bitlathe_mse._any_type import search_any_type
 from bitlathe_mse._integers import search_compiled, search_in_torch
+from bitlathe_mse._offsets import search_offsets
 from bitlathe_mse._ranges import search_range
 
 # The coarser the grid, the more it pays to clip. A wider scale can line up better with the weights.
@@ -36,7 +37,11 @@ class Mse:
         factors = self._factors(scheme, is_table=start.levels is not None)
         factors[(factors - 1).abs().argmin()] = 1  # so that the result is never worse than min-max
         factors, weights = factors.to(weight.device), scheme.grouped(importance.contiguous())
-        if limits.type_of(scheme).features:
+        kind = limits.type_of(scheme)
+        if kind.offsets and not (kind.levels or kind.spans_rows):
+            clipping = self.options.clip_steps, self.options.clip_min
+            return search_offsets(groups, weights, start, scheme, limits, *clipping)
+        if kind.features:
             return search_any_type(groups, weights, start, factors, scheme, limits)
         # Scaling both ends of the range alike leaves the zero point where it is.
         search = search_compiled if weight.is_cpu else search_in_torch

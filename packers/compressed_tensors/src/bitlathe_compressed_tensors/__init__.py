@@ -14,6 +14,7 @@ MANIFEST = PackerManifest(
         number_types=tuple(NUMBER_TYPES.values()),
         activations=True,
         rotations=True,
+        embeddings="on request",
     ),
     presets=PRESETS,
     kv_caches=KV_CACHES,

@@ -30,11 +30,17 @@ def check_runtimes(plan: Plan) -> list[Runtime]:
 
 
 def _vllm_fault(plan: Plan) -> str | None:
+    if (scheme := plan.embedding_scheme) and plan.layout.is_tied:
+        return "it cannot take logits from packed embeddings, to which this output layer is tied"
+    if scheme and scheme.number_type != "int":
+        return "it takes packed embeddings only as integers"
     layers = (plan.layout.layers[rotation.layer] for rotation in plan.layout.rotations)
     return "it does not rotate beside a layer with a bias" if any(k.bias for k in layers) else None
 
 
 def _sglang_fault(plan: Plan) -> str | None:
+    if plan.embedding_scheme:
+        return "it does not load packed embeddings"
     if plan.layout.rotations:
         return "it does not apply rotations at run time"
     narrow = any(scheme.bits not in (4, 8) for scheme in plan.schemes)
@@ -80,6 +86,8 @@ def _transformers_fault(plan: Plan) -> str | None:
     schemes = expert_schemes(plan)
     if plan.layout.rotations:
         return "it ignores rotations at run time, and silently gives wrong logits"
+    if plan.embedding_scheme:
+        return "it fails on packed embeddings"
     if any(spec.float_reason and spec.kind != "Linear" for spec, _ in plan.quantized):
         return "it does not load a packed router"
     if not any(schemes):

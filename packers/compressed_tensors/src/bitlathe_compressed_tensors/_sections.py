@@ -40,8 +40,6 @@ class Group(Dialect):
 
     def refusals(self) -> list[str]:
         found = super().refusals() + _format_refusals(self.format)
-        if "Embedding" in self.targets:
-            found.append("quantized embeddings (take Embedding out of its targets)")
         if self.input_activations and not self.weights:
             found.append("quantized attention, or inputs without weights (input_activations)")
         return found

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ _CASED_WORDS = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
 )
+_ENDING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_CASED_WORDS_WITH_ENDINGS = _CASED_WORDS.replace("|", f"{_ENDING}|")
 _SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 # llama.cpp refuses a file without merges. This one never applies: no byte is spelt so.
 _IDLE_MERGE = "\N{SNOWMAN} \N{SNOWMAN}"
@@ -27,6 +30,7 @@ SPLITTERS = {
     (_WORDS + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACES,): "llama-bpe",
     (_WORDS + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACES,): "qwen2",
     (_CASED_WORDS + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACES,): "tekken",
+    (_CASED_WORDS_WITH_ENDINGS + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACES,): "gpt-4o",
 }
 
 
@@ -42,10 +46,14 @@ class Vocabulary:
         model = self._layout["model"]
         self._is_sentencepiece = bool(model.get("byte_fallback"))
         self._splitter = SPLITTERS.get(steps := tuple(_steps(self._layout["pre_tokenizer"])))
+        if self._splitter == "llama-bpe" and not model.get("ignore_merges"):
+            self._splitter = "dbrx"  # which splits alike, but never takes a whole word unmerged
         normalizer = self._layout["normalizer"] or {}
         changes = {step["type"] for step in normalizer.get("normalizers", [normalizer]) if step}
         if self._is_sentencepiece:
-            is_known = changes <= {"Prepend", "Replace"} and set(steps) <= {"Metaspace"}
+            # Gemma's splits at spaces, after it has replaced them all.
+            idle = {" "} if "Replace" in changes else set()
+            is_known = changes <= {"Prepend", "Replace"} and set(steps) <= {"Metaspace", *idle}
         else:
             is_known = changes <= {"NFC"} and self._splitter is not None
         if model["type"] != "BPE" or not is_known:
@@ -59,14 +67,26 @@ class Vocabulary:
         self._tokens = [self._by_id.get(number, f"[PAD{number}]") for number in range(size)]
         eos = self._tokenizer.eos_token_id
         self.end_tokens = assign_roles(folder, eos, dict(enumerate(self._tokens)))
+        self.end_texts = [self._tokens[number] for number in self.end_tokens.by_role.values()]
+
+    @cached_property
+    def stored_bytes(self) -> int:
+        """At least what `describe` adds to a file. A string has its length in front, in 8 bytes."""
+        texts = list(self._tokens)
+        if not self._is_sentencepiece:
+            texts += map(" ".join, self._merges())
+        numbers = 4 * len(self._tokens) * (1 + self._is_sentencepiece)
+        template = 2 * len(json.dumps(self._tokenizer.chat_template))
+        return sum(8 + len(text.encode()) for text in texts) + numbers + template
+
+    def _merges(self) -> list[list[str]]:
+        return [m.split(" ") if isinstance(m, str) else m for m in self._layout["model"]["merges"]]
 
     def describe(self, writer: gguf.GGUFWriter) -> None:
         tokenizer, tokens = self._tokenizer, self._tokens
         writer.add_token_list(tokens)
         writer.add_token_types(self._types())
-        merges = [
-            m.split(" ") if isinstance(m, str) else m for m in self._layout["model"]["merges"]
-        ]
+        merges = self._merges()
         if self._is_sentencepiece:
             # It joins the pair with the highest score first, so scores follow the merges' order.
             ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
@@ -113,6 +133,6 @@ def _steps(splitter: dict[str, Any] | None) -> Iterator[str]:
         if step.get("add_prefix_space") or step.get("individual_digits") is False:
             yield "unlike any of llama.cpp's"
         elif step["type"] == "Split":
-            yield step["pattern"].get("Regex", "")
+            yield step["pattern"].get("Regex") or step["pattern"]["String"]
         elif step.get("use_regex", True):
             yield step["type"]

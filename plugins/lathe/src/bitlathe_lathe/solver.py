@@ -30,6 +30,9 @@ def solve_block(block: Block, options: LatheOptions) -> dict[str, QuantizedWeigh
     # Most of the inherited error is then noise, which no weight can repair on other text.
     if any(own.scheme.inputs and own.scheme.inputs.bits <= 4 for own in block.layers.values()):
         repair, damp = repair / 2, 3 * damp
+    # A shift that suits the head would be an error in the embeddings.
+    if any(layer.is_tied for layer in block.layers.values()):
+        repair = 0
     results: dict[str, QuantizedWeight] = {}
     for stage in block.stages():
         for groups in solver.batches(stage):

@@ -23,10 +23,10 @@ def model_card(report: dict[str, Any], result: Result, source_card: Path | None)
     schemes = Counter(str(scheme) for _, scheme in result.plan.quantized)
     options = ", ".join(f"{k}={v}" for k, v in recipe["options"].items() if v is not None)
     bits = f"at {report['bits_per_weight']:.2f} bits" if schemes else "with a quantized KV cache"
-    cached = result.plan.recipe.kv_cache
+    cached, mix = result.plan.recipe.kv_cache, result.plan.recipe.mix
     lines = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n",
-        f"# {_code(report['model'])} {bits}\n",
+        f"# {_code(report['model'])} {f'as {_code(mix)}' if mix else bits}\n",
         f"A copy of {_code(report['hub_id'] or report['model'])}, written by bitlathe in the "
         f"{_code(report['format'])} format. "
         f"Its weights take {report['output_bytes'] / 1e6:,.1f} MB. The source's licence applies."
