@@ -142,3 +142,14 @@ def test_a_released_unfinished_run_resumes(stored):
     )
     assert heard.resumed == [True, False]
     assert torch.equal(tensors(result.output)[name], written)
+
+
+def test_a_released_gguf_file_and_unfinished_run(tmp_path, monkeypatch):
+    """Its embeddings were no planned layer, so the working files are laid out anew."""
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/released/0.1.0/gguf", tmp_path / "stored"))
+    heard, options = Recorder(), {"format": "gguf", "algo": "rtn", "device": "cpu", "quiet": True}
+    bitlathe.quantize("source", "unfinished", listeners=[heard], **options)
+    assert heard.resumed == [True, False, False]
+    folders = "finished", "finished/model.gguf", "unfinished"
+    first, *others = (bitlathe.load(name, device="cpu").state_dict() for name in folders)
+    assert all(first[name].equal(other[name]) for other in others for name in first)

@@ -135,11 +135,13 @@ def _to_grid(parts: dict[str, Tensor], block: BlockType) -> Grid:
 
 
 def _half_bytes(values: Tensor) -> Tensor:
-    return values[..., 0].half().contiguous().view(torch.uint8).unflatten(1, (-1, 2))
+    first = values[..., :1].to(torch.float16, memory_format=torch.contiguous_format)
+    return first.view(torch.uint8)
 
 
 def _half_values(data: Tensor, groups: int) -> Tensor:
-    return data.flatten(1).clone().view(torch.float16).float().repeat_interleave(groups, 1)
+    halves = data.clone(memory_format=torch.contiguous_format).view(torch.float16)
+    return halves.flatten(1).float().repeat_interleave(groups, 1)
 
 
 def _pack_field(values: Tensor, field: Field) -> Tensor:
