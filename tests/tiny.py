@@ -91,10 +91,17 @@ TEXT_FAMILIES = {
         "linear_num_value_heads": 2,
     },
 }
-# Tested in the formats whose runtimes have code for each family.
+# Tested in the runtimes that have code of their own for each family.
 OTHER_FAMILIES = {
     "gemma2": {**ALTERNATING, "tie_word_embeddings": True, "attn_logit_softcapping": 2.0},
     "phi3": {},
+    "qwen3_5_text": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 32,
+        "linear_num_key_heads": 4,
+        "linear_num_value_heads": 32,
+    },
     "gpt_neox": {"num_key_value_heads": 2},
     "granite": GRANITE,
     "granitemoehybrid": {

@@ -86,8 +86,10 @@ def declare_schemes(
 
 def _match(recipe: Recipe, layout: Layout) -> _Matching:
     index, matching = LayerIndex(layout), _Matching()
-    # Naming a norm, or a matrix that is only copied, is no mistake.
+    # Naming a norm, a fused set, or a matrix that is only copied, is no mistake.
     modules = {*dict(layout.model.named_modules()), *layout.unloaded}
+    sets = filter(None, (spec.fused_into for spec in layout.layers.values()))
+    fused = tuple({f".{name.rpartition('.')[2]}" for name in sets})
     for rule in recipe.rules:
         found = index.find(rule)
         if rule.quantize and any(spec.block for spec in found):
@@ -97,7 +99,7 @@ def _match(recipe: Recipe, layout: Layout) -> _Matching:
             near = index.suggest(rule.pattern)
             hint = f"Did you mean '{near}'?" if near else "Patterns match whole name segments."
             raise RecipeError(f"The pattern '{rule.pattern}' matches no layer. {hint}")
-        if not found and rule.pattern not in modules:
+        if not (found or rule.pattern in modules or rule.pattern.endswith(fused)):
             matching.idle.append(rule.pattern)
         fresh = [spec for spec in found if spec not in matching.deciding]
         matching.deciding |= dict.fromkeys(fresh, rule)

@@ -55,7 +55,6 @@ class AutoAwq:
 
     @hookimpl
     def bitlathe_check_runtimes(self, plan: Plan) -> list[Runtime]:
-        """The servers' rules are those of their other 4-bit formats."""
         everyone = rules.group_size_fault(plan.schemes)
         kinds = {spec.kind for spec, _ in plan.quantized}
         if kinds - {"Linear", "Conv1D"}:
@@ -66,8 +65,11 @@ class AutoAwq:
         if any(spec.is_expert for spec, _ in plan.quantized):
             refusal = "it does not load packed experts in this format; use --format auto_round"
         servers = everyone or rules.layer_fault(plan)
+        if any(spec.is_expert and scheme.group_size == -1 for spec, scheme in plan.quantized):
+            servers = servers or "its AWQ kernels need groups in experts"
+        sglang = servers or rules.sglang_expert_fault(plan, keeps_names=False)
         transformers = Runtime.transformers(plan, refusal, "gptqmodel")
-        return [transformers, rules.vllm(servers), rules.sglang(servers)]
+        return [transformers, rules.vllm(servers), rules.sglang(sglang)]
 
 
 def _cpu_kernel_fault(plan: Plan) -> str | None:

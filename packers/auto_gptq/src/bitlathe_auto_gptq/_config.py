@@ -10,7 +10,11 @@ _OR_WITHIN = r"(?:\..*)?"
 
 
 def write_config(plan: Plan, checkpoint_format: str) -> dict[str, Any]:
-    inside = [relative_name(spec) for spec, _ in plan.quantized if spec.block]
+    # vLLM goes by the stored names, and transformers by its own.
+    names = (
+        name for spec, _ in plan.quantized if spec.block for name in (spec.name, spec.disk_name)
+    )
+    inside = [re.sub(r"^.*?\.\d+\.", "", name) for name in names]
     head = [plan.layout.head] if plan.quantizes_head else []
     config = {
         "quant_method": "gptq",

@@ -1,4 +1,4 @@
-"""Which runtimes load a GPTQ checkpoint. vLLM's and SGLang's rules are read from their source."""
+"""Which runtimes load a GPTQ checkpoint."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -50,14 +50,22 @@ def _auto_round_reads(plan: Plan) -> bool:
     return plain and all(scheme.symmetric for scheme in plan.schemes)
 
 
-def _vllm(plan: Plan) -> str | None:
+def _kernel_fault(plan: Plan) -> str | None:
     if any(scheme.bits not in (4, 8) or not scheme.symmetric for scheme in plan.schemes):
         return "it loads this format only at 4 or 8 bits, symmetric"
-    if fault := _sglang(plan):
+    return rules.group_size_fault(plan.schemes) or rules.layer_fault(plan)
+
+
+def _vllm(plan: Plan) -> str | None:
+    if fault := _kernel_fault(plan):
         return fault
     # Last, so that the advice is given only where it is enough.
     return "it refuses dynamic act-order; --actorder static is portable" if plan.regroups else None
 
 
 def _sglang(plan: Plan) -> str | None:
-    return rules.group_size_fault(plan.schemes) or rules.layer_fault(plan)
+    fault = _kernel_fault(plan) or rules.sglang_expert_fault(plan, keeps_names=False)
+    experts = {layer.scheme for layer in plan.layers if layer.spec.is_expert}
+    if not fault and experts - {plan.main_scheme}:
+        return "in this format it gives all experts the main scheme"
+    return fault or rules.marlin_fault(plan, plan.schemes, tiles=[(64, 128)])

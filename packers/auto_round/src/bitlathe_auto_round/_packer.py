@@ -75,7 +75,6 @@ class AutoRoundFormat:
 
     @hookimpl
     def bitlathe_check_runtimes(self, plan: Plan, config: Mapping[str, Any]) -> list[Runtime]:
-        """vLLM's and SGLang's rules are read from their source."""
         odd = {spec.kind for spec, _ in plan.quantized} - {"Linear", "Conv1D"}
         odd -= _ROUTERS_MADE_LINEAR
         refusal = f"auto-round does not replace layers of class {min(odd)}" if odd else None
@@ -84,14 +83,19 @@ class AutoRoundFormat:
         if _is_awq(config):
             # GPTQModel's kernels also take groups of 16, which the servers' do not.
             refusal = refusal or _awq_fault([s for s in plan.schemes if s.group_size != 16])
-            servers = servers or _awq_fault(plan.schemes)
+            servers = servers or _awq_fault(plan.schemes) or _awq_expert_fault(plan)
         elif not _zero_offset(config):
             servers = f"it refuses the plain auto_round packing{_way_to_serve(plan)}"
         else:
             marlin = [scheme for scheme in plan.schemes if scheme.bits in (4, 8)]
             servers = rules.group_size_fault(marlin) or servers
         transformers = Runtime.transformers(plan, refusal, packages)
-        return [transformers, rules.vllm(servers), rules.sglang(servers)]
+        sglang = servers or rules.sglang_expert_fault(plan, keeps_names=False)
+        if not (sglang or _is_awq(config)):
+            is_narrow = any(scheme.bits not in (4, 8) for scheme in plan.schemes)
+            sglang = "it loads this format only at 4 or 8 bits" if is_narrow else None
+            sglang = sglang or rules.marlin_fault(plan, plan.schemes)
+        return [transformers, rules.vllm(servers), rules.sglang(sglang)]
 
 
 def _is_awq(config: Mapping[str, Any]) -> bool:
@@ -123,6 +127,11 @@ def _awq_fault(schemes: list[Scheme]) -> str | None:
     return rules.group_size_fault(schemes)
 
 
+def _awq_expert_fault(plan: Plan) -> str | None:
+    whole = any(spec.is_expert and scheme.group_size == -1 for spec, scheme in plan.quantized)
+    return "its AWQ kernels need groups in experts" if whole else None
+
+
 def _zero_offset(config: Mapping[str, Any]) -> int:
     packing = config.get("packing_format") or _PORTABLE
     if packing not in _ZERO_OFFSETS:
@@ -148,5 +157,7 @@ def _exceptions(plan: Plan) -> dict[str, Any]:
             if spec.is_expert and spec.fused_into not in conflicts:
                 # Servers know a block's experts by one name only.
                 names = [name.rsplit(".", 2)[0] for name in names]
+            elif spec.fused_into not in conflicts:
+                names += rules.fused_names(spec)
             extra |= dict.fromkeys(names, _fields(layer.scheme))
     return extra

@@ -14,6 +14,7 @@ from bitlathe_compressed_tensors._arguments import (
 )
 from bitlathe_compressed_tensors._rotations import write_transforms
 from bitlathe_compressed_tensors._types import KV_CACHES, small_float
+from bitlathe_serving import rules
 
 IN_WORDS = "pack-quantized"
 MIXED = "mixed-precision"
@@ -88,7 +89,7 @@ def _targets(plan: Plan) -> tuple[dict[Scheme, list[str]], list[str]]:
     """Each scheme's targets, and the float layers. They are disjoint by name, because readers
     disagree about precedence."""
     main = plan.main_scheme if plan.quantized else None
-    experts = expert_schemes(plan)
+    experts, conflicts = expert_schemes(plan), plan.fused_conflicts
     # transformers gives all experts the scheme of the first group that has a regex for them.
     by_regex = len(experts) == 1 and None not in experts
     targets: dict[Scheme, list[str]] = defaultdict(list)
@@ -102,6 +103,8 @@ def _targets(plan: Plan) -> tuple[dict[Scheme, list[str]], list[str]]:
             targets[layer.scheme].append(r"re:.*\.experts\.\d+\..*")
         elif layer.scheme != main or layer.spec.kind != "Linear" or not layer.spec.block:
             targets[layer.scheme] += layer.spec.spellings
+            if layer.spec.fused_into not in conflicts:
+                targets[layer.scheme] += rules.fused_names(layer.spec)
     targets[main] = ["Linear", *targets.pop(main, [])]
     return targets, ignore
 

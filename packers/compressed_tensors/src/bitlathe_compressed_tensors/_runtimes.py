@@ -6,7 +6,7 @@ import torch
 
 from bitlathe.contracts import Plan, Runtime, Scheme
 from bitlathe_compressed_tensors._config import IN_WORDS, expert_schemes, storage_format
-from bitlathe_compressed_tensors._servers import SGLANG, VLLM, cards, server_fault
+from bitlathe_compressed_tensors._servers import SGLANG, VLLM, cards, kernel_name, server_fault
 from bitlathe_compressed_tensors._types import NUMBER_TYPES, is_mx
 from bitlathe_serving import rules
 
@@ -43,8 +43,14 @@ def _sglang_fault(plan: Plan) -> str | None:
         return "it does not load packed embeddings"
     if plan.layout.rotations:
         return "it does not apply rotations at run time"
-    narrow = any(scheme.bits not in (4, 8) for scheme in plan.schemes)
-    return "it loads this format only at 4 or 8 bits" if narrow else None
+    if any(scheme.bits not in (4, 8) for scheme in plan.schemes):
+        return "it loads this format only at 4 or 8 bits"
+    if any(scheme and not scheme.symmetric for scheme in expert_schemes(plan)):
+        return "it needs symmetric experts"
+    integers = [scheme for scheme in plan.schemes if kernel_name(scheme) == "integers"]
+    # In this format it pads the outputs to a multiple of 64.
+    shapes = rules.marlin_fault(plan, integers, tiles=[(1, 128), (128, 64)])
+    return rules.sglang_expert_fault(plan, keeps_names=True) or shapes
 
 
 def _sglang_remarks(plan: Plan) -> tuple[str, ...]:

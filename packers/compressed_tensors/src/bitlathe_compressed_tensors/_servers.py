@@ -1,4 +1,4 @@
-"""Which cards vLLM and SGLang run each scheme on, as read from their source."""
+"""Which schemes vLLM and SGLang have kernels for. The cards were read from their source."""
 
 from dataclasses import dataclass
 
@@ -16,23 +16,24 @@ class Kernel:
     """The cards that multiply in the low precision, with the inputs rounded too."""
     as_weights: str | None = None
     """The older cards, which keep the weights small and multiply in 16 bits."""
+    serves_experts: bool = True
 
     def __str__(self) -> str:
         ways = {"natively": self.natively, "as weights only": self.as_weights}
         return ", ".join(f"{way} {cards}" for way, cards in ways.items() if cards)
 
 
-def _since(natively: str | None, as_weights: str | None = None) -> Kernel:
-    return Kernel(natively and f"from {natively}", as_weights and f"from {as_weights}")
+def _since(natively: str | None, as_weights: str | None = None, experts: bool = True) -> Kernel:
+    return Kernel(natively and f"from {natively}", as_weights and f"from {as_weights}", experts)
 
 
 VLLM = {
     "integers": _since(None, _TURING),
     "W8A8": _since(_TURING),
-    "integers with integer inputs": _since(_TURING),
+    "integers with integer inputs": _since(_TURING, experts=False),
     "W4AFP8": Kernel("on Hopper (H100) alone"),
     "FP8": _since(_ADA, _TURING),
-    "FP8A16": _since(None, _TURING),
+    "FP8A16": _since(None, _TURING, experts=False),
     "NVFP4": _since(_BLACKWELL, _TURING),
     "NVFP4A16": _since(None, _TURING),
     "MXFP4": _since(_BLACKWELL, _AMPERE),
@@ -44,13 +45,13 @@ VLLM = {
 }
 SGLANG = {
     "integers": _since(None, _AMPERE),
-    "W8A8": _since(_AMPERE),
+    "W8A8": _since(_AMPERE, experts=False),
     "FP8": _since(_ADA, _AMPERE),
-    "FP8A16": _since(None, _AMPERE),
+    "FP8A16": _since(None, _AMPERE, experts=False),
     "NVFP4": _since(_BLACKWELL, _AMPERE),
     "NVFP4A16": _since(None, _AMPERE),
-    "MXFP4": _since(None, _AMPERE),
-    "MXFP4A16": _since(None, _AMPERE),
+    "MXFP4": _since(None, _AMPERE, experts=False),
+    "MXFP4A16": _since(None, _AMPERE, experts=False),
     "MXFP8": _since(_BLACKWELL),
 }
 
@@ -90,6 +91,9 @@ def server_fault(plan: Plan, kernels: dict[str, Kernel]) -> str | None:
     for scheme in plan.schemes:
         if kernel_name(scheme) not in kernels:
             return f"it has no kernel for {scheme}"
+    for scheme in dict.fromkeys(scheme for spec, scheme in plan.quantized if spec.is_expert):
+        if not (kernels[kernel_name(scheme) or ""].serves_experts and _scales_agree(scheme)):
+            return f"it has no kernel for experts in {scheme}"
     for spec, scheme in plan.quantized:
         height = NUMBER_TYPES[scheme.number_type].rows_per_scale
         if spec.fused_into and height > 1 and spec.shape[0] % height:
@@ -99,6 +103,14 @@ def server_fault(plan: Plan, kernels: dict[str, Kernel]) -> str | None:
             )
     integers = [scheme for scheme in plan.schemes if scheme.number_type == "int"]
     return rules.layer_fault(plan) or rules.group_size_fault(integers)
+
+
+def _scales_agree(scheme: Scheme) -> bool:
+    """Experts at 8 bits have one scale on both sides, or one for each row and each token."""
+    if kernel_name(scheme) not in ("FP8", "W8A8") or not scheme.inputs:
+        return True
+    rows = NUMBER_TYPES[scheme.number_type].rows_per_scale
+    return scheme.inputs.per == {ALL_ROWS: "tensor", 1: "token"}.get(rows, "group")
 
 
 def cards(plan: Plan, kernels: dict[str, Kernel]) -> tuple[str, ...]:

@@ -1,13 +1,23 @@
-"""What vLLM and SGLang refuse in any format, as read from their source. Packers share it."""
+"""What vLLM and SGLang refuse on a GPU, in any format. Packers share it."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
-from bitlathe.contracts import Plan, Runtime, Scheme
+from bitlathe.contracts import LayerSpec, Plan, Runtime, Scheme
 from bitlathe.manifest import WHOLE_ROW
 
-__all__ = ["group_size_fault", "layer_fault", "sglang", "vllm"]
+__all__ = [
+    "fused_names",
+    "group_size_fault",
+    "layer_fault",
+    "marlin_fault",
+    "sglang",
+    "sglang_expert_fault",
+    "vllm",
+]
 
 _KERNEL_GROUP_SIZES = (WHOLE_ROW, 32, 64, 128)
+_TILES = ((64, 128), (128, 64))
 
 
 def layer_fault(plan: Plan) -> str | None:
@@ -26,6 +36,49 @@ def group_size_fault(schemes: Iterable[Scheme]) -> str | None:
     """Why the GPU kernels that runtimes have in common would refuse these schemes."""
     if any(scheme.group_size not in _KERNEL_GROUP_SIZES for scheme in schemes):
         return "its kernels need a group size of -1, 32, 64 or 128"
+    return None
+
+
+def fused_names(spec: LayerSpec) -> list[str]:
+    """The module that a server merges a dense layer into, under each spelling of its parent.
+
+    SGLang does not always look a fused module up by its parts, so configs name it as well.
+    """
+    parent, _, leaf = (spec.fused_into or "").rpartition(".")
+    if parent != spec.name.rpartition(".")[0]:
+        return []
+    return list(dict.fromkeys(f"{name.rpartition('.')[0]}.{leaf}" for name in spec.spellings))
+
+
+def marlin_fault(
+    plan: Plan, schemes: Iterable[Scheme], tiles: Sequence[tuple[int, int]] = _TILES
+) -> str | None:
+    """Why SGLang would refuse the dense layers that have these schemes.
+
+    Each must be a whole number of one of `tiles`, which are (outputs, inputs).
+    """
+    wanted, outputs, inputs = set(schemes), Counter[str](), {}
+    for spec, scheme in plan.quantized:
+        if scheme in wanted and not spec.is_expert:
+            outputs[spec.fused_into or spec.name] += spec.shape[0]
+            inputs[spec.fused_into or spec.name] = spec.shape[1]
+    for name, count in outputs.items():
+        if all(count % rows or inputs[name] % columns for rows, columns in tiles):
+            sizes = " or ".join(f"{rows} x {columns}" for rows, columns in tiles)
+            return f"its kernel needs shapes in multiples of {sizes}, unlike {name}"
+    return None
+
+
+def sglang_expert_fault(plan: Plan, keeps_names: bool) -> str | None:
+    """`keeps_names` says whether the format stores experts under the source's own names."""
+    experts = [layer for layer in plan.layers if layer.spec.is_expert]
+    is_numbered = any((layer.spec.source_name or "").endswith(".w1") for layer in experts)
+    if not is_numbered or not any(layer.scheme for layer in experts):
+        return None
+    if not keeps_names:
+        return "it knows these experts only as w1, w2 and w3; use --format compressed_tensors"
+    if any(layer.scheme != plan.main_scheme for layer in experts):
+        return "it gives all of this model's experts the main scheme"
     return None
 
 
