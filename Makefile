@@ -3,7 +3,7 @@ BIN := .venv/bin
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M
 DEMO_OUTPUT := build/smollm2-4bit
 
-.PHONY: demo test test-long lint env
+.PHONY: demo test test-long benchmark-gpu lint env
 
 demo: .venv/ready
 	$(BIN)/bitlathe quantize $(DEMO_MODEL) -o $(DEMO_OUTPUT) --overwrite
@@ -15,6 +15,9 @@ test: env
 
 test-long: env
 	$(BIN)/pytest -m long
+
+benchmark-gpu: .venv/ready
+	$(BIN)/python benchmarks/gpu.py --work build/benchmarks
 
 lint: .venv/ready-to-test
 	$(BIN)/ruff check .

@@ -1,11 +1,13 @@
 """What the benchmarks share: environments, commands and texts."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
+DEVICE = os.environ.get("BENCHMARK_DEVICE", "cpu")
 TORCH = "torch==2.13.0"
 REQUIREMENTS = {
     "auto-round": "auto-round==0.16.1",
@@ -38,7 +40,7 @@ def command(
     else:
         rows = tokens.read_text().splitlines()
         words = [python, "-m", "bitlathe", "quantize", model, "-o", out, "--dataset", tokens]
-        words += ["--bits", bits, "--group-size", group_size, "--device", "cpu"]
+        words += ["--bits", bits, "--group-size", group_size, "--device", DEVICE]
         words += ["--nsamples", len(rows), "--seqlen", len(json.loads(rows[0])["input_ids"])]
     return [*map(str, words), *extra.split()]
 

@@ -5,9 +5,8 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
-
-TOKENIZER = "HuggingFaceTB/SmolLM2-135M"
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 
 def write_model(folder: Path, blocks: int, hidden: int, inner: int, vocabulary: int = 4096) -> str:
@@ -39,7 +38,7 @@ def write_model(folder: Path, blocks: int, hidden: int, inner: int, vocabulary: 
     (folder / "model.safetensors.index.json").write_text(
         json.dumps({"metadata": {}, "weight_map": files})
     )
-    AutoTokenizer.from_pretrained(TOKENIZER).save_pretrained(folder)  # peers insist on one
+    _byte_tokenizer().save_pretrained(folder)  # peers insist on one
     config.save_pretrained(folder)
     return str(folder)
 
@@ -48,6 +47,13 @@ def write_tokens(path: Path, count: int, length: int) -> Path:
     rows = torch.randint(4096, (count, length), generator=torch.Generator().manual_seed(0))
     path.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows.tolist()))
     return path
+
+
+def _byte_tokenizer() -> PreTrainedTokenizerFast:
+    symbols = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({symbol: n for n, symbol in enumerate(symbols)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", pad_token="</s>")
 
 
 def _random(shape: torch.Size) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """The GPU path: what can be checked without one, and what needs one."""
 
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -8,7 +9,9 @@ from dataclasses import replace
 import pytest
 import torch
 from outputs import divergence, files
+from readers import ROOT
 
+import bitlathe
 from bitlathe._engine import runner, stream
 from bitlathe_autoround import _kernel
 from bitlathe_gptq import _compiled, _kernels, _solve, _sweep
@@ -115,3 +118,26 @@ def test_offloading_changes_no_byte(llama, run):
     kept = run(llama, algo="lathe", device="cuda")
     moved = run(llama, algo="lathe", device="cuda", offload_activations=True)
     assert files(kept.output)["model.safetensors"] == files(moved.output)["model.safetensors"]
+
+
+@pytest.mark.skipif(
+    torch.version.cuda is not None or sys.platform != "linux" or not shutil.which("g++"),
+    reason="the pretended card needs Linux, g++ and a torch without CUDA",
+)
+@pytest.mark.parametrize("marks", ["not long", pytest.param("long", marks=pytest.mark.long)])
+def test_on_a_pretended_card(marks):
+    folder = ROOT / "tests/pretend_gpu"
+    script = "import sys, pretend, pytest; sys.exit(pytest.main(sys.argv[1:]))"
+    words = [sys.executable, "-c", script, "-q", "--tb=short", "-m", marks, folder]
+    done = subprocess.run(words, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
+
+
+def test_mps_has_a_budget_and_small_defaults(llama, monkeypatch):
+    monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 12 * 10**9)
+    monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: 10**9)
+    monkeypatch.setattr("bitlathe._jobs.quantize.choose_device", torch.device)
+    plan = bitlathe.plan(llama, device="mps")
+    assert (plan.recipe.nsamples, plan.recipe.seqlen, plan.recipe.batch_size) == (32, 512, 1)
+    assert 0 < plan.peak_device_memory < 11 * 10**9
+    assert not any("likely to need more" in note for note in plan.notes)

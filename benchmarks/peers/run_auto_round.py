@@ -5,6 +5,7 @@ import sys
 
 import torch
 from auto_round import AutoRound, AWQConfig
+from settings import DEVICE, DTYPE, ON_CPU
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 source, tokens, out, bits, group_size, *extras = sys.argv[1:]
@@ -15,7 +16,7 @@ if "awq" in extras:
     sizes = {"nsamples": len(rows), "seqlen": rows[0].shape[1], "batch_size": 1}
     method = {"alg_configs": [AWQConfig(apply_clip=True, **sizes), "rtn"]}
 AutoRound(
-    AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32),
+    AutoModelForCausalLM.from_pretrained(source, dtype=DTYPE),
     AutoTokenizer.from_pretrained(source),
     bits=int(bits),
     group_size=int(group_size),
@@ -23,8 +24,8 @@ AutoRound(
     dataset=rows,
     nsamples=len(rows),
     seqlen=rows[0].shape[1],
-    batch_size=1,
-    amp=False,
-    device_map="cpu",
+    batch_size=1 if ON_CPU else 8,
+    amp=not ON_CPU,
+    device_map=DEVICE,
     **method,
 ).quantize_and_save(out, format="auto_round")

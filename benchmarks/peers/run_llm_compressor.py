@@ -3,17 +3,17 @@
 import json
 import sys
 
-import torch
 from datasets import Dataset
 from llmcompressor import oneshot
 from llmcompressor.modifiers.gptq import GPTQModifier
+from settings import DTYPE
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 source, tokens, out, bits, group_size = sys.argv[1:]
 with open(tokens) as lines:
     rows = [json.loads(line)["input_ids"] for line in lines]
 weights = {"num_bits": int(bits), "group_size": int(group_size), "strategy": "group"}
-model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+model = AutoModelForCausalLM.from_pretrained(source, dtype=DTYPE)
 tokenizer = AutoTokenizer.from_pretrained(source)
 oneshot(
     model=model,

@@ -18,10 +18,12 @@ def verify_checkpoint(location: Location, access: Access) -> Verification:
     return inspect(Checkpoint(location, access, runnable=False))
 
 
-def inspect(checkpoint: Checkpoint) -> Verification:
+def inspect(checkpoint: Checkpoint, is_round_tripped: bool = False) -> Verification:
+    """If the layers are known to unpack, one of each scheme shows that the config agrees."""
     plan, problems = checkpoint.plan, structural_problems(checkpoint)
     faults = defaultdict(list)
-    for layer in checkpoint.packed:
+    by_scheme = {layer.scheme: layer for layer in checkpoint.packed}
+    for layer in by_scheme.values() if is_round_tripped else checkpoint.packed:
         if not _shape_fault(checkpoint, layer):
             for fault in _value_faults(checkpoint, layer):
                 faults[fault].append(layer.stored_name)

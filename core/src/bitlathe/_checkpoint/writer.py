@@ -1,19 +1,23 @@
 """Turn blocks' results into verified checkpoints, one for each format, for quantize and convert."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+import torch
+
 from bitlathe import hooks
 from bitlathe._checkpoint import journal
 from bitlathe._checkpoint.blocks import StoredBlocks
 from bitlathe._checkpoint.folder import check_destination, require_disk_space
+from bitlathe._checkpoint.reader import Checkpoint
 from bitlathe._checkpoint.replacing import with_digests
 from bitlathe._checkpoint.summary import Summary
-from bitlathe._checkpoint.verify import verify_checkpoint
+from bitlathe._checkpoint.verify import inspect
 from bitlathe._checkpoint.workspace import Workspace
 from bitlathe._model.model import Model
 from bitlathe._plan.blocks import BlockResult
@@ -63,6 +67,7 @@ class Writer:
         self._timed = [name for listener in listeners for name in listener.timed_files]
         self._superseded = {*superseded_files(model.files, catalog), *self._added}
         self._unannounced: list[str] = []
+        self._is_writing = False
         self._exits = ExitStack()
 
     def __enter__(self) -> Self:
@@ -95,10 +100,8 @@ class Writer:
             )
         return allocation
 
-    def lay_out(
-        self, targets: Sequence[Target], allocation: list[Rule]
-    ) -> Mapping[str, BlockResult]:
-        """Create the files for the final schemes. Returns the finished blocks, read on demand."""
+    def lay_out(self, targets: Sequence[Target], allocation: list[Rule]) -> None:
+        """Create the files for the final schemes."""
         self._targets = targets
         self._blocks = StoredBlocks(self._workspace, self._model, targets)
         finished = self._on_leader(partial(self._lay_out, allocation))
@@ -106,15 +109,30 @@ class Writer:
             self._plugins.notice(f"Resuming after {len(finished)} finished blocks.")
         self._unannounced = list(self._units)
         self._announce_resumed(before=next((u for u in self._units if u not in finished), None))
-        return self._stored(finished)
+
+    def finished(self) -> Mapping[str, BlockResult]:
+        """The blocks that are on disk, read on demand."""
+        self._wait()
+        workspace = self._workspace
+        names = self._on_leader(
+            lambda: self._units if workspace.is_whole else [*workspace.finished]
+        )
+        return self._stored(names)
 
     def add(self, result: BlockResult) -> None:
+        """Where an accelerator computes, the block is packed and written beside the next one."""
+        self._wait()
         self._announce_resumed(before=result.name)
-        self._on_leader(partial(self._blocks.write, result))
-        self._announce_block(resumed=False)
+        if self._targets[0].plan.device.type == "cpu":
+            self._on_leader(partial(self._blocks.write, result))
+            self._announce_block(resumed=False)
+        else:
+            self._on_leader(partial(self._start_writing, result))
+            self._is_writing = True
 
     def regrid(self, tune: Callable[[Mapping[str, BlockResult]], Mapping[str, Grid]]) -> None:
         """Store the grids that `tune` finds for the finished blocks, unless that has been done."""
+        self._wait()
         self._announce_resumed(before=None)
         workspace, path = self._workspace, self._workspace.tuned_grids
         if self._on_leader(lambda: workspace.is_whole):
@@ -126,6 +144,7 @@ class Writer:
 
     def publish(self, seconds: Mapping[str, float]) -> Result:
         """Verify the checkpoints, and move them into place. `seconds` is the time before them."""
+        self._wait()
         self._announce_resumed(before=None)
         summary: Summary = self._on_leader(partial(self._complete, seconds))
         self._exits.close()
@@ -136,6 +155,17 @@ class Writer:
         self._plugins.collect(hooks.bitlathe_run_finished, result=result)
         return result
 
+    def _start_writing(self, result: BlockResult) -> None:
+        weights = {name: weight.to("cpu") for name, weight in result.weights.items()}
+        write = torch.no_grad()(self._blocks.write)
+        self._written = self._thread.submit(write, replace(result, weights=weights))
+
+    def _wait(self) -> None:
+        if self._is_writing:
+            self._is_writing = False
+            self._on_leader(lambda: self._written.result())
+            self._announce_block(resumed=False)
+
     def _claim(self, exits: ExitStack) -> None:
         for target in self._targets:
             check_destination(self._folder / target.subfolder, self._model.files.folder)
@@ -145,6 +175,7 @@ class Writer:
                 "choose another folder."
             )
         exits.enter_context(self._workspace)
+        self._thread = exits.enter_context(ThreadPoolExecutor(1))  # which ends first
         for target in self._targets:
             self._workspace.check_names(target.subfolder, self._file_names(target))
 
@@ -213,7 +244,9 @@ class Writer:
         for staging in self._blocks.stagings:
             target = staging.target
             staging.fill(self._side_files(), summary.record(target, self._file_names(target)))
-            if problems := verify_checkpoint(staging.folder, self._model.files.access).problems:
+            # Each layer was unpacked as it was written. A container has been written since.
+            staged = Checkpoint(staging.folder, self._model.files.access, runnable=False)
+            if problems := inspect(staged, is_round_tripped=not target.container).problems:
                 raise PluginError(
                     f"The {target.packer} wrote a faulty checkpoint: {' '.join(problems)}"
                 )

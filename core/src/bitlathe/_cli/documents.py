@@ -31,7 +31,14 @@ def of_plan(plan: Plan) -> dict[str, Any]:
             name: getattr(plan, name)
             for name in (
                 *("tensor_parallel_sizes", "source_bytes", "output_bytes", "bits_per_weight"),
-                *("quantized_share", "peak_memory", "size_advice", "notes", "problems"),
+                *(
+                    "quantized_share",
+                    "peak_memory",
+                    "peak_device_memory",
+                    "size_advice",
+                    "notes",
+                    "problems",
+                ),
             )
         },
     }

@@ -50,6 +50,8 @@ def show_plan(plan: Plan, out: Console) -> None:
         out.print(f"          {plan.size_advice}")
     if plan.peak_memory:
         out.print(f"Memory    about {filesize.decimal(plan.peak_memory)} at the peak")
+    if plan.peak_device_memory:
+        out.print(f"          and {filesize.decimal(plan.peak_device_memory)} on {plan.device}")
     out.print()
 
     groups = defaultdict(list)

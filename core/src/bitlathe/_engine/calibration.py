@@ -15,8 +15,9 @@ from bitlathe._engine.stream import hidden_state
 from bitlathe._engine.trace import ResidualLink, Structure, trace
 from bitlathe._model.activations import NO_ROUNDING
 from bitlathe._plan.memory import waiting_width
-from bitlathe._support.tensors import require_finite
+from bitlathe._support.tensors import FiniteCheck, require_finite
 from bitlathe.contracts import Layer, Sample, Statistics
+from bitlathe.contracts._products import has_bfloat16
 
 _QUANTIZED, _REFERENCE = 0, 1
 Group = tuple[Layer, ...]
@@ -33,13 +34,15 @@ class Calibration:
         self.current = dict(weights)
         """The layers' weights and the changed vectors, as the first stream sees them."""
         specs = [visit.runner.layout.layers[name] for name in weights]
-        width = waiting_width(specs, visit.runner.model)
+        is_mixed = visit.runner.device.type == "cuda" and has_bfloat16()
+        width = waiting_width(specs, visit.runner.model, is_mixed)
         self._rounding = visit.rounding
         versions = (self.current, visit.rounding), (dict(weights), NO_ROUNDING)
         self._passes = [
             Passes(visit, stream, tensors, rounding, width)
             for stream, (tensors, rounding) in zip(visit.streams, versions, strict=False)
         ]
+        self._finite = FiniteCheck()
         self._residuals: dict[str, ResidualLink] = {}
         self._reference_outputs: dict[int, Any] = {}
 
@@ -95,6 +98,7 @@ class Calibration:
         for group, gatherer in gatherers.items():
             for gathered in gatherer.flush():
                 statistics[group].add(gathered)
+        self._finite.require()
         self._world.add_up([sums.totals for sums in distinct], maxima)
 
     def forward(
@@ -139,7 +143,7 @@ class Calibration:
 
     def close(self) -> None:
         for passes in self._passes:
-            passes.drop()
+            passes.close()
 
     def require_stream(self, number: int = _QUANTIZED) -> None:
         if len(self._streams) <= number:
@@ -155,7 +159,7 @@ class Calibration:
             name = next((layer.name for layer in group if layer.name in own), None)
             if name is None:
                 continue
-            require_finite(own[name].inputs, f"The calibration input of {name}")
+            self._finite.watch(own[name].inputs, f"The calibration input of {name}")
             sample = make_sample(own[name], partners.get(name), paired)
             if paired and len(group) == 1 and name in self._residuals:
                 sample = with_residual(sample, self._residuals[name], *waiting)

@@ -4,7 +4,9 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from bitlathe.contracts._products import has_bfloat16
 from bitlathe.errors import RecipeError
 
 
@@ -27,11 +29,19 @@ def choose_device(name: str | None) -> torch.device:
 def precision(device: torch.device, mixed: bool | None = None) -> AbstractContextManager[Any]:
     """Weights and the residual stream are always float32. On a GPU, products are bfloat16."""
     if mixed is None:
-        mixed = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        mixed = device.type == "cuda" and has_bfloat16()
     return torch.autocast(device.type, torch.bfloat16, enabled=mixed)
 
 
-def device_budget(device: torch.device) -> int:
-    """The bytes of an accelerator that activations may take."""
-    backend = getattr(torch, device.type, None)
-    return int(0.4 * backend.mem_get_info(device)[0]) if hasattr(backend, "mem_get_info") else 0  # type: ignore[union-attr]
+def free_memory(device: torch.device) -> int:
+    """The bytes that an accelerator has to give. Nothing, for a CPU."""
+    if device.type == "mps":
+        return max(torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory(), 0)
+    backend: Any = getattr(torch, device.type, None)
+    return backend.mem_get_info(device)[0] if hasattr(backend, "mem_get_info") else 0
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """As float32, having travelled in its own type."""
+    moved = tensor.to(device, non_blocking=device.type == "cuda")
+    return moved.float() if moved.is_floating_point() else moved

@@ -82,7 +82,7 @@ class Network:
             self._walk.close()
 
     def _runner(self, read: ReadUnit | None) -> Runner:
-        return Runner(self.model, self._machine, read or self.model.read_unit)
+        return Runner(self.model, self._machine, read)
 
     @torch.no_grad()
     def _visit(

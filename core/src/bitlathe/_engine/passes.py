@@ -42,6 +42,7 @@ class Passes:
         # A pass that waits holds its inputs as they came, and rounded.
         self._width = 2 * width if rounding.inputs else width
         self._waiting: dict[int, tuple[Pass, int]] = {}
+        self._running: Pass | None = None
         self.residual_entries: Collection[str] = ()
 
     def run_to(self, index: int, layers: Collection[str]) -> Pass:
@@ -52,6 +53,7 @@ class Passes:
             current = None
         if current is None:
             current = Pass(greenlet(lambda: self._runner.call(self._unit, self._stream, index)))
+        self._running = current
 
         def wanted(calls: Sequence[LayerCall]) -> bool:
             return any(name in layers for call in calls for name in call.layers)
@@ -83,6 +85,7 @@ class Passes:
 
     def put(self, index: int, current: Pass) -> None:
         """Let the pass wait for the next stage, if there is room."""
+        self._running = None
         size = 4 * self._width * self._stream.tokens(index)
         if self._runner.store.working.take(size):
             self._waiting[index] = current, size
@@ -95,6 +98,12 @@ class Passes:
             if layer is None or layer in current.tokens:
                 self._take(index)
                 _end(current)
+
+    def close(self) -> None:
+        """A suspended pass is never collected, so one that an error left behind must end too."""
+        self.drop()
+        if self._running:
+            _end(self._running)
 
     def _take(self, index: int) -> Pass | None:
         current, size = self._waiting.pop(index, (None, 0))

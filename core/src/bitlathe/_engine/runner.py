@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from bitlathe._data.batches import Batch
-from bitlathe._engine.device import device_budget, precision
+from bitlathe._engine.device import precision, to_device
 from bitlathe._engine.store import Store
 from bitlathe._engine.stream import Call, Stream, suspend
 from bitlathe._engine.world import Machine
@@ -31,13 +31,14 @@ ReadUnit = Callable[[str | None], Mapping[str, Tensor]]
 class Runner(ExitStack):
     """While it is open, the skeleton's blocks and layers report to it."""
 
-    def __init__(self, model: Model, machine: Machine, read: ReadUnit) -> None:
+    def __init__(self, model: Model, machine: Machine, read: ReadUnit | None) -> None:
         super().__init__()
         self.model, self.layout, self.device = model, model.layout, machine.world.device
-        self._read = read
+        self._read = read or (model.read_unit if self.device.type == "cpu" else self._read_to_send)
+        # Another reader may talk to other processes, which a second thread must not.
+        self._reads_ahead = read is None and self.device.type != "cpu"
         watch_for_forks()
-        on_device = 0 if machine.offload else device_budget(self.device)
-        self.store = Store(self.device, on_device, machine.memory, machine.spill)
+        self.store = Store(self.device, machine.device_room, machine.memory, machine.spill)
         self.parameters: dict[str, Tensor] = {}
         """Those of the loaded block."""
         self._tensors: Mapping[str, Tensor] = {}
@@ -70,7 +71,7 @@ class Runner(ExitStack):
         )
         tables = tuple(f"{name}." for name, module in modules if isinstance(module, nn.Embedding))
         buffers = skeleton.named_buffers(remove_duplicate=False)
-        assign(skeleton, self._on_device({n: b for n, b in buffers if not b.is_meta}))
+        assign(skeleton, {name: b.to(self.device) for name, b in buffers if not b.is_meta})
         empty = assign(skeleton, self._on_device(self._read(None)))
         streams = [Stream(skeleton, batches, self.store, self.device) for _ in range(count)]
         for stream in streams:
@@ -88,8 +89,7 @@ class Runner(ExitStack):
         early = self._prefetched.pop(unit, None)
         with self.holding(early.result() if early else self._read(unit)):
             del early
-            # Another reader may talk to other processes, which a second thread must not.
-            if upcoming and self.device.type != "cpu" and self._read == self.model.read_unit:
+            if upcoming and self._reads_ahead:
                 self._prefetched[upcoming] = self._reader.submit(self._read, upcoming)
             yield
 
@@ -149,7 +149,14 @@ class Runner(ExitStack):
         self.callback(vars(module).pop, "forward", None)
 
     def _on_device(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {name: tensor.to(self.device) for name, tensor in tensors.items()}
+        return {name: to_device(tensor, self.device) for name, tensor in tensors.items()}
+
+    def _read_to_send(self, unit: str | None) -> dict[str, Tensor]:
+        tensors = self.model.read_compact(unit)
+        # From pinned memory, a copy runs beside the card's work. The tables would pin too much.
+        if self.device.type == "cuda" and unit in self.layout.blocks:
+            return {name: tensor.pin_memory() for name, tensor in tensors.items()}
+        return tensors
 
     def _run_layer(self, name: str, inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
         if size := self._rotations.get((name, "input")):

@@ -10,6 +10,9 @@ from bitlathe._engine.passes import Pass
 from bitlathe._engine.trace import ResidualLink
 from bitlathe.contracts import LayerCall, Sample
 
+# With fewer tokens, adding to the totals would cost more than joining the samples does.
+_WORTHWHILE_TOKENS = 512, 2048
+
 
 def calls_by_layer(waiting: Pass) -> dict[str, LayerCall]:
     return {name: call for call in waiting.calls for name in call.layers}
@@ -26,10 +29,16 @@ def make_sample(call: LayerCall, reference: LayerCall | None, paired: bool) -> S
     ):
         return Sample(inputs, call.token_weights, _rows(reference.inputs))
     # The two models may route a token differently. Without a partner it stands for itself.
-    partners = inputs.clone()
-    if reference and reference.tokens is not None and call.tokens is not None:
-        shared = reference.inputs[torch.isin(reference.tokens, call.tokens)]
-        partners[torch.isin(call.tokens, reference.tokens)] = shared
+    if (
+        not reference
+        or reference.tokens is None
+        or call.tokens is None
+        or not len(reference.tokens)
+    ):
+        return Sample(inputs, call.token_weights, inputs)
+    places = torch.searchsorted(reference.tokens, call.tokens).clamp_(max=len(reference.tokens) - 1)
+    has_partner = reference.tokens.index_select(0, places) == call.tokens
+    partners = reference.inputs.index_select(0, places).where(has_partner[:, None], inputs)
     return Sample(inputs, call.token_weights, partners)
 
 
@@ -50,8 +59,7 @@ class Gatherer:
     def add(self, sample: Sample) -> Iterator[Sample]:
         if len(sample.inputs):
             self._parts.append(sample)
-        # With fewer tokens, adding to the totals would cost more than joining the samples does.
-        least = min(max(sample.inputs.shape[1] // 4, 512), 2048)
+        least = min(max(sample.inputs.shape[1] // 4, _WORTHWHILE_TOKENS[0]), _WORTHWHILE_TOKENS[1])
         if sum(len(part.inputs) for part in self._parts) >= least:
             yield from self.flush()
 

@@ -136,8 +136,8 @@ class Machine:
     memory: int
     spill: Path
     """The folder for activations that do not fit in `memory`."""
-    offload: bool = False
-    """Whether they stay off the accelerator."""
+    device_room: int = 0
+    """The bytes of the accelerator that they may take."""
 
 
 def _dumped(value: Any) -> bytes:

@@ -67,7 +67,8 @@ def convert(
     with explained_failures(destination.folder), writer:
         writer.require_space()
         writer.begin(provenance)
-        finished = writer.lay_out(targets, [])
+        writer.lay_out(targets, [])
+        finished = writer.finished()
         clock.lap("prepare")
         for block in plan_blocks(targets[0], limits):
             if block.name in finished:

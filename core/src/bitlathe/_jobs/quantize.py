@@ -1,10 +1,10 @@
 """One whole run, from the user's flags to the published folder. Start reading here."""
 
-import math
 import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -16,12 +16,13 @@ from bitlathe._checkpoint.writer import Destination, Writer
 from bitlathe._data.batches import Batch, Encoder, count_tokens, digest, stack
 from bitlathe._data.sources import read_rows
 from bitlathe._engine.allocation import allocate
-from bitlathe._engine.device import choose_device
+from bitlathe._engine.device import choose_device, free_memory
 from bitlathe._engine.network import Network
 from bitlathe._engine.quantizing import quantize_blocks
 from bitlathe._engine.tuning import tune_model
 from bitlathe._engine.world import Machine, World
 from bitlathe._jobs.failures import explained_failures
+from bitlathe._jobs.shrinking import shrink_until_it_fits
 from bitlathe._model.files import Location, ModelFiles
 from bitlathe._model.model import Model
 from bitlathe._model.source import open_model
@@ -76,7 +77,7 @@ def quantize(
         spill = (
             writer.spill if world.is_leader else exits.enter_context(tempfile.TemporaryDirectory())
         )
-        machine = Machine(world, resources.memory, Path(spill), recipe.offload_activations)
+        machine = Machine(world, resources.memory, Path(spill))
         clock.lap("prepare")
 
         # With a size budget, measure the model and plan again with the chosen schemes.
@@ -90,19 +91,21 @@ def quantize(
             plugins.notice(f"Chose {_count_schemes(schedule.plan)}.")
             clock.lap("measure")
 
-        # Quantize and write one block at a time.
-        finished = writer.lay_out(schedule.targets, rules)
-        batch_size = math.ceil((recipe.batch_size or 1) / world.size)
-        with Network(model, stack(world.share(sequences), batch_size), machine) as network:
-            for result in quantize_blocks(network, schedule, plugins, finished):
-                writer.add(result)
-                del result  # before the next block is loaded
+        # Quantize and write one block at a time. Then let steps tune the finished model's grids.
+        def quantize_and_tune(batch_size: int, machine: Machine) -> None:
+            with Network(model, stack(world.share(sequences), batch_size), machine) as network:
+                for result in quantize_blocks(network, schedule, plugins, writer.finished()):
+                    writer.add(result)
+                    del result  # before the next block is loaded
+                if plugins.steps_with(hooks.bitlathe_tune_model):
+                    clock.lap(None)
+                    writer.regrid(partial(tune_model, network, schedule, plugins))
+                    clock.lap("tune")
 
-            # Let steps tune the finished model's grids.
-            if plugins.steps_with(hooks.bitlathe_tune_model):
-                clock.lap(None)
-                writer.regrid(partial(tune_model, network, schedule, plugins))
-                clock.lap("tune")
+        writer.lay_out(schedule.targets, rules)
+        use = schedule.device_use
+        machine = replace(machine, device_room=use.room)
+        shrink_until_it_fits(quantize_and_tune, use.batch_size, machine, plugins.notice)
         return writer.publish(clock.seconds)
 
 
@@ -120,7 +123,9 @@ def plan(location: Location, keywords: Mapping[str, Any]) -> Plan:
 def _resources(request: Request, world: World) -> Resources:
     asked = request.settings.max_memory
     memory = default_memory() if asked is None else int(asked)
-    return Resources(world.device, memory // world.neighbours, world.size)
+    return Resources(
+        world.device, memory // world.neighbours, world.size, free_memory(world.device)
+    )
 
 
 def _calibration(

@@ -135,6 +135,18 @@ class Model:
     def read_unit(self, unit: str | None) -> dict[str, Tensor]:
         return self.read(self.contents[unit])
 
+    def read_compact(self, unit: str | None) -> dict[str, Tensor]:
+        """The same values in their stored types, which are less to send to a device."""
+        return {
+            name: self.read([name], self._exact_dtype(name))[name] for name in self.contents[unit]
+        }
+
+    def _exact_dtype(self, name: str) -> torch.dtype:
+        stored = self._stored_as(name) or name
+        keys = self.conversion.sources.get(stored, ())
+        is_plain = len({self.tensors[key].dtype for key in keys}) == 1 and stored not in self._parts
+        return self.stored_dtype(name) if is_plain else torch.float32
+
     def _run_layers(self, calls: Sequence[LayerCall]) -> list[list[Tensor]]:
         if self.layer_runner is None:
             raise RuntimeError("layers can be run only while their block is loaded")

@@ -1,6 +1,6 @@
 """Estimate a run's peak memory from shapes alone."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -33,6 +33,8 @@ class Resources:
     memory: int
     """The RAM for activations. The rest of them go to disk."""
     processes: int = 1
+    device_memory: int = 0
+    """What is free on the accelerator."""
 
 
 def default_memory() -> int:
@@ -44,13 +46,17 @@ def default_memory() -> int:
     return max(int(free), 0) // 2
 
 
-def waiting_width(layers: list[LayerSpec], model: Model) -> int:
-    """The floats per token that a forward pass holds while it waits inside a block."""
+def waiting_width(layers: list[LayerSpec], model: Model, is_mixed: bool = False) -> int:
+    """The floats per token that a forward pass holds while it waits inside a block.
+
+    With mixed precision, all but the residual stream and its norm take half a float.
+    """
     hidden = model.hidden_size
     experts_per_token = getattr(model.text_config, "num_experts_per_tok", None) or 1
     dense = max((layer.shape[1] for layer in layers if not layer.is_expert), default=0)
     routed = max((sum(layer.shape) for layer in layers if layer.is_expert), default=0)
-    return max(2 * hidden + dense, 5 * hidden, 2 * hidden + routed * experts_per_token)
+    inside = max(dense, 3 * hidden, routed * experts_per_token)
+    return 2 * hidden + (inside // 2 if is_mixed else inside)
 
 
 def stored_bytes(recipe: Recipe, model: Model, streams: int, backward_sequences: int) -> int:
@@ -59,6 +65,53 @@ def stored_bytes(recipe: Recipe, model: Model, streams: int, backward_sequences:
     forward = (recipe.nsamples or 0) * _STATES_PER_SEQUENCE[streams]
     backward = min(recipe.nsamples or 0, backward_sequences) * (len(model.layout.blocks) + 3)
     return sequence * max(forward, backward)
+
+
+@dataclass(frozen=True)
+class BlockNeeds:
+    """In bytes."""
+
+    weights: int
+    """In float32, with their codes and their dequantized copies."""
+    working: int
+    """What the algorithm takes beyond those."""
+    per_token: int
+    """For a forward pass that waits in the block."""
+
+
+def block_needs(
+    blocks: Iterable[BlockPlan],
+    model: Model,
+    plugins: Plugins,
+    streams: int,
+    batch_tokens: int,
+    is_mixed: bool = False,
+) -> Iterator[BlockNeeds]:
+    """For each kind of block."""
+    for block in {tuple(spec.shape for spec in own.schemes): own for own in blocks}.values():
+        layers = list(block.schemes)
+        sizes = [layer.size for layer in layers] or [0]
+        weights = _FLOAT * model.count(block.name) + sum(sizes) * (2 + _FLOAT * bool(streams))
+        if block.is_table:
+            # Only a run of its rows is in float32. The whole is as stored, or in codes and grids.
+            ((spec, scheme),) = block.schemes.items()
+            run = table_runs(spec, not block.limits.type_of(scheme).spans_rows)[0]
+            layers = [replace(spec, shape=(run.stop, spec.shape[1]))]
+            sizes = [layers[0].size]
+            weights = _TABLE_BYTES * spec.size + 2 * _FLOAT * sizes[0]
+        own = max(
+            each.call(hooks.bitlathe_estimate_memory, layers=layers, batch_tokens=batch_tokens) or 0
+            for each in (plugins, *plugins.companions, *plugins.methods.values())
+        )
+        rounds_inputs = any(scheme.inputs for scheme in block.schemes.values())
+        width = waiting_width(layers, model, is_mixed) * (2 if rounds_inputs else 1)
+        yield BlockNeeds(weights, max(own, 2 * _FLOAT * max(sizes)), _FLOAT * width)
+
+
+def outside_bytes(model: Model) -> int:
+    """For the embeddings and the towers, as calibration starts."""
+    sizes = [model.conversion.state[name].numel() for name in model.contents[None]]
+    return _FLOAT * sum(sizes) + 2 * max(sizes, default=0)
 
 
 def estimate_peak(
@@ -73,31 +126,10 @@ def estimate_peak(
     length = (recipe.seqlen or 0) if streams else 0
     tokens = length * (recipe.nsamples or 0)
     batch_tokens = length * (recipe.batch_size or 0)
-    peaks = []
-    if streams:
-        outside = [model.conversion.state[name].numel() for name in model.contents[None]]
-        peaks.append(_FLOAT * sum(outside) + 2 * max(outside, default=0) + min(stored / 2, memory))
-
-    distinct = {tuple(spec.shape for spec in block.schemes): block for block in blocks}
-    for block in distinct.values():
-        layers = list(block.schemes)
-        sizes = [layer.size for layer in layers] or [0]
-        # The weights; their codes, packed and not; and with data, the dequantized copies.
-        weights = _FLOAT * model.count(block.name) + sum(sizes) * (2 + _FLOAT * bool(streams))
-        if block.is_table:
-            # Only a run of its rows is in float32. The whole is as stored, or in codes and grids.
-            ((spec, scheme),) = block.schemes.items()
-            run = table_runs(spec, not block.limits.type_of(scheme).spans_rows)[0]
-            layers = [replace(spec, shape=(run.stop, spec.shape[1]))]
-            sizes = [layers[0].size]
-            weights = _TABLE_BYTES * spec.size + 2 * _FLOAT * sizes[0]
-        own = max(
-            each.call(hooks.bitlathe_estimate_memory, layers=layers, batch_tokens=batch_tokens) or 0
-            for each in (plugins, *plugins.companions, *plugins.methods.values())
+    peaks = [outside_bytes(model) + min(stored / 2, memory)] if streams else []
+    for needs in block_needs(blocks, model, plugins, streams, batch_tokens):
+        activations = min(stored + streams * tokens * needs.per_token, memory)
+        peaks.append(
+            needs.weights + activations + needs.working + 2 * batch_tokens * needs.per_token
         )
-        rounds_inputs = any(scheme.inputs for scheme in block.schemes.values())
-        width = waiting_width(layers, model) * (2 if rounds_inputs else 1)
-        activations = min(stored + _FLOAT * streams * tokens * width, memory)
-        working = max(own, 2 * _FLOAT * max(sizes)) + 2 * _FLOAT * batch_tokens * width
-        peaks.append(weights + activations + working)
     return int(_LIBRARIES + _CALIBRATION_LIBRARIES * bool(streams) + max(peaks))

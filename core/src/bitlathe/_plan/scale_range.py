@@ -52,15 +52,24 @@ class ScaleRange:
 def _fault(weight: Tensor, scheme: Scheme, limits: GridLimits) -> str | None:
     groups = scheme.grouped(weight)
     low, high = groups.amin(-1), groups.amax(-1)
-    if not (low.any() or high.any()):
-        return None
     # With no table for the scales, and float32 for them.
     kind = limits.type_of(scheme)
     free = replace(kind, scale_levels=None, offset_levels=None, outer_block=None)
     unlimited = replace(limits, scale_dtype=torch.float32, also_float16=False, number_types=(free,))
-    needed = unlimited.cover(low, high, scheme).scales.abs().double()
-    stored = limits.cover(low, high, scheme).scales.abs().double()
-    if needed.max() > _MOST_CLIPPING * stored.max():
+    needed = unlimited.cover(low, high, scheme).scales.abs()
+    stored = limits.cover(low, high, scheme).scales.abs()
+    # One transfer from the device brings all that is needed.
+    figures = [torch.maximum(-low.min(), high.max()), *_sizes(needed), *_sizes(stored)]
+    peak, needed_peak, needed_size, stored_peak, stored_size = torch.stack(figures).tolist()
+    if peak == 0:
+        return None
+    if needed_peak > _MOST_CLIPPING * stored_peak:
         return "too large"
     most = _MOST_TABLE_COARSENING if kind.scale_levels else _MOST_COARSENING
-    return "too small" if stored.norm() > most * needed.norm() else None
+    return "too small" if stored_peak * stored_size > most * needed_peak * needed_size else None
+
+
+def _sizes(scales: Tensor) -> tuple[Tensor, Tensor]:
+    """The peak, and the norm in units of it, whose squares neither vanish nor overflow."""
+    peak = scales.max()
+    return peak, (scales / peak).norm()

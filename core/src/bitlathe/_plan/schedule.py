@@ -13,6 +13,7 @@ from bitlathe._plan.blocks import BlockPlan, plan_blocks
 from bitlathe._plan.budget import Budget, make_budget
 from bitlathe._plan.checks import able_formats, require_one_method_per_scale, require_understood
 from bitlathe._plan.contents import file_notes
+from bitlathe._plan.device_memory import DeviceUse, fit_device
 from bitlathe._plan.link_rules import LinkFilter, resolve_link_rules, unmatched_notes
 from bitlathe._plan.memory import MEASURED_SEQUENCES, Resources
 from bitlathe._plan.scale_range import ScaleRange
@@ -25,6 +26,7 @@ from bitlathe.contracts import Plan, Recipe, Rule
 from bitlathe.errors import RecipeError
 from bitlathe.manifest import WHOLE_ROW
 
+# Other accelerators than CUDA's compute in float32, and so get a CPU's sizes.
 _CALIBRATION_ON_CPU = {"nsamples": 32, "seqlen": 512, "batch_size": 1}
 _CALIBRATION_ON_GPU = {"nsamples": 128, "seqlen": 2048, "batch_size": 8}
 _EFFORT_SAMPLES = {"quick": 0.25, "standard": 1, "best": 2}
@@ -39,6 +41,7 @@ class Schedule:
     streams: int
     spilled_bytes: int
     """The activations that will not fit in memory."""
+    device_use: DeviceUse
     budget: Budget | None = None
 
     @property
@@ -120,15 +123,35 @@ def _schedule(
     stored = memory.stored_bytes(recipe, model, request.streams, measured) // resources.processes
     streams = max(request.streams, request.needs_data)
     peak = memory.estimate_peak(recipe, model, blocks, plugins, streams, stored, resources.memory)
+    may_shrink = request.recipe.batch_size is None
+    use = fit_device(recipe, model, blocks, plugins, streams, stored, resources, may_shrink)
+    notes = [*first.plan.notes, *_device_notes(recipe, use, resources)]
     formats = able_formats(plan, request.catalog)
     alternatives = {name: grid_limits([able], model.dtype) for name, able in formats.items()}
     return Schedule(
-        targets=[first.with_plan(peak_memory=peak), *others],
+        targets=[
+            first.with_plan(peak_memory=peak, peak_device_memory=use.peak, notes=notes),
+            *others,
+        ],
         blocks=blocks,
         scale_range=ScaleRange(plan, alternatives, request.settings.force),
         streams=request.streams,
-        spilled_bytes=max(stored - resources.memory, 0),
+        spilled_bytes=max(stored - resources.memory - use.room, 0),
+        device_use=use,
     )
+
+
+def _device_notes(recipe: Recipe, use: DeviceUse, resources: Resources) -> list[str]:
+    notes = []
+    if use.batch_size * resources.processes < (recipe.batch_size or 0):
+        notes.append(f"To fit {resources.device}, a batch has {use.batch_size} sequences.")
+    if use.peak > resources.device_memory:
+        free = filesize.decimal(resources.device_memory)
+        notes.append(
+            f"One block is likely to need more than the {free} that are free on "
+            f"{resources.device}: lower --seqlen, or use --algo rtn or a larger card."
+        )
+    return notes
 
 
 def _step_notes(plan: Plan, link_filters: Sequence[LinkFilter], plugins: Plugins) -> list[str]:
@@ -145,7 +168,7 @@ def _size_calibration(
     request: Request, longest: int, resources: Resources
 ) -> tuple[Recipe, list[str]]:
     settings, recipe, notes = request.settings, request.recipe, []
-    sizes = dict(_CALIBRATION_ON_CPU if resources.device.type == "cpu" else _CALIBRATION_ON_GPU)
+    sizes = dict(_CALIBRATION_ON_GPU if resources.device.type == "cuda" else _CALIBRATION_ON_CPU)
     sizes["nsamples"] = int(sizes["nsamples"] * _EFFORT_SAMPLES[settings.effort or "standard"])
     sizes |= recipe.model_dump(include=set(sizes), exclude_none=True)
     if sizes["seqlen"] > longest:

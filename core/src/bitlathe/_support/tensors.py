@@ -22,6 +22,25 @@ def require_finite(tensor: Tensor, what: str) -> None:
         raise ModelError(f"{what} holds NaN or infinity, so the result would be broken.")
 
 
+class FiniteCheck:
+    """`require_finite` for many tensors, with one wait for the device in place of one each."""
+
+    def __init__(self) -> None:
+        self._ends: list[Tensor] = []
+        self._names: list[str] = []
+
+    def watch(self, tensor: Tensor, what: str) -> None:
+        if tensor.numel():
+            self._ends += tensor.aminmax()
+            self._names.append(what)
+
+    def require(self) -> None:
+        ends, names, self._ends, self._names = self._ends, self._names, [], []
+        if ends and not is_finite(pairs := torch.stack(ends).view(-1, 2).cpu()):
+            for pair, what in zip(pairs, names, strict=True):
+                require_finite(pair, what)
+
+
 def relative_error(tensor: Tensor, original: Tensor) -> float:
     return float(torch.dist(tensor, original) / original.norm().clamp(min=1e-30))
 

@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 
 # Larger matrices go in runs of rows, which bounds the temporaries.
 _VALUES_AT_ONCE = 2**22
+_HOLDERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 def pack_bits(values: Tensor, bits: int) -> Tensor:
@@ -38,6 +39,8 @@ def _by_rows(function: Callable[[Tensor], Tensor], matrix: Tensor, width: int) -
 
 def _pack(values: Tensor, bits: int) -> Tensor:
     count = values.shape[-1]
+    if bits in (2, 4, 8):
+        return _pack_in_bytes(pad(values, (0, -count % (32 // bits))), bits)
     octets = pad(values, (0, -count % 32)).contiguous().unflatten(-1, (-1, 8))
     merged = torch.zeros(octets.shape[:-1], dtype=torch.int64, device=values.device)
     for place in range(8):
@@ -46,7 +49,27 @@ def _pack(values: Tensor, bits: int) -> Tensor:
     return stream.contiguous().view(torch.int32)[..., : math.ceil(count * bits / 32)].contiguous()
 
 
+def _pack_in_bytes(values: Tensor, bits: int) -> Tensor:
+    """Where no value spans two bytes, a word's values fold together in a few steps."""
+    per_byte = 8 // bits
+    merged = values.clone(memory_format=torch.contiguous_format).view(_HOLDERS[per_byte])
+    for step in range(per_byte.bit_length() - 1):
+        merged |= merged >> ((8 - bits) << step)
+    return merged.byte().view(torch.int32)
+
+
+def _unpack_from_bytes(words: Tensor, bits: int) -> Tensor:
+    per_byte = 8 // bits
+    stream = words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    spread = stream.to(_HOLDERS[per_byte])
+    for step in range(per_byte.bit_length() - 1):
+        spread |= spread << ((8 - bits) << step)
+    return spread.view(torch.uint8).bitwise_and_((1 << bits) - 1)
+
+
 def _unpack(words: Tensor, bits: int, count: int) -> Tensor:
+    if bits in (2, 4, 8):
+        return _unpack_from_bytes(words, bits)[..., :count].contiguous()
     whole = pad(words, (0, -words.shape[-1] % bits)).clone(memory_format=torch.contiguous_format)
     stream = whole.view(torch.uint8).unflatten(-1, (-1, bits))
     merged = pad(stream, (0, 8 - bits)).flatten(-2).view(torch.int64)

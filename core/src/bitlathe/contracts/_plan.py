@@ -115,6 +115,8 @@ class Plan:
     """As in the format's `Capabilities`."""
     size_advice: str | None = None
     """How to make the output much smaller, if there is an easy way."""
+    peak_device_memory: int = 0
+    """On an accelerator. It includes the activations that are kept there because there is room."""
 
     @property
     def quantized(self) -> list[tuple[LayerSpec, Scheme]]:

@@ -13,6 +13,11 @@ _ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(
 _ONEDNN_LEAST_WORK = 1 << 24
 
 
+def has_bfloat16() -> bool:
+    """Whether the CUDA card multiplies it. A T4 and a V100 do not."""
+    return torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def product(left: Tensor, right: Tensor, add_to: Tensor | None = None) -> Tensor:
     """`left @ right.T` for two matrices, summed in float32 and returned as float32.
 
@@ -33,10 +38,12 @@ def operand(matrix: Tensor) -> Tensor:
 
     It may gain columns of zeros, so both sides of a product must come from here.
     """
-    if not (matrix.is_cuda or (matrix.is_cpu and _ONEDNN)):
+    # Cards without bfloat16 keep float32, as sums of squares would overflow float16.
+    is_narrow = matrix.is_cuda and has_bfloat16()
+    if not (is_narrow or (matrix.is_cpu and _ONEDNN)):
         return matrix
     # The zeros add nothing, and spare the product a new shape for every expert.
-    width, dtype = matrix.shape[1], torch.bfloat16 if matrix.is_cuda else torch.float32
+    width, dtype = matrix.shape[1], torch.bfloat16 if is_narrow else torch.float32
     padded = matrix.new_empty(len(matrix), width + -width % 64, dtype=dtype)
     padded[:, :width], padded[:, width:] = matrix, 0
     return padded

@@ -67,7 +67,7 @@ def _solve_alike(
     # Once the grids are chosen, rows are independent, so each process takes some.
     chunks = torch.arange(sum(heights)).chunk(block.processes)
     shares = [slice(int(chunk[0]), int(chunk[-1]) + 1) for chunk in chunks]
-    sweep_rows = partial(_sweep, block, targets, stacked, indices, factor, scheme, block_size)
+    sweep_rows = partial(_sweep, targets, stacked, indices, factor, scheme, block_size)
     codes = torch.cat(block.map(sweep_rows, shares), 1)
 
     results = {}
@@ -97,7 +97,6 @@ def _choose_grids(
 
 
 def _sweep(
-    block: Block,
     targets: Tensor,
     grids: list[Grid],
     indices: Tensor,
@@ -107,10 +106,15 @@ def _sweep(
     rows: slice,
 ) -> Tensor:
     """The codes of some rows of every matrix."""
+    if targets.device.type == "mps":
+        # It has no kernel for the sweep, and shares its memory with the CPU, which has one.
+        on_cpu = Factor(*(part.cpu() for part in vars(factor).values()))
+        problem = targets.cpu(), [grid.to("cpu") for grid in grids], indices.cpu(), on_cpu
+        return _sweep(*problem, scheme, block_size, rows).to(targets.device)
     errors = factor.arrange(targets[:, rows])
     own_grids = [grid.map(itemgetter(rows)) for grid in grids]
     sweep = Sweep.start(errors, own_grids, indices.gather(1, factor.order), scheme)
-    kernel = choose_kernel(block.device)
+    kernel = choose_kernel(targets.device)
     pivots = factor.lower.diagonal(dim1=1, dim2=2)
     for stop in range(errors.shape[1], 0, -block_size):
         start = max(stop - block_size, 0)

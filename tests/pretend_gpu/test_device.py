@@ -1,0 +1,124 @@
+"""Every algorithm, step and scheme on the pretended card."""
+
+import sys
+import threading
+
+import pytest
+import tiny
+import torch
+from outputs import Recorder, divergence, edit_tensors
+
+import bitlathe
+from bitlathe._checkpoint.blocks import StoredBlocks
+from bitlathe._plugins.discovery import Catalog
+from bitlathe_compressed_tensors._types import PRESETS
+from bitlathe_gguf._types import BLOCK_TYPES
+from bitlathe_gptq import _kernels
+
+DATA = {"dataset": tiny.token_rows(), "nsamples": 8, "seqlen": 48, "batch_size": 4}
+ALGORITHMS = [plugin.name for plugin in Catalog().working("algorithm")]
+STEPS = [plugin.name for plugin in Catalog().working("step")]
+REAL_CHOICE = _kernels.checked_triton_kernel.__wrapped__
+
+
+@pytest.fixture
+def matches_the_cpu(run):
+    def check(source, **options):
+        options |= {"iters": 4} if options.get("algo") == "autoround" else {}
+        options |= {} if options.get("algo") == "rtn" else DATA
+        on_card, on_cpu = (run(source, device=d, force=True, **options) for d in ("cuda", "cpu"))
+        assert on_card.plan.device.type == "cuda"
+        assert divergence(on_card) == pytest.approx(divergence(on_cpu), rel=0.35)
+
+    return check
+
+
+def test_it_refuses_what_cuda_refuses():
+    ones = torch.ones(4, 4, device="cuda")
+    with pytest.raises(RuntimeError, match="same device"):
+        ones + torch.ones(4)
+    with pytest.raises(TypeError):
+        ones.numpy()
+
+
+@pytest.mark.parametrize("family", ["llama", pytest.param("qwen3_moe", marks=pytest.mark.long)])
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_each_algorithm(algo, family, saved, matches_the_cpu):
+    matches_the_cpu(saved(family), algo=algo)
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_each_step(step, llama, matches_the_cpu):
+    matches_the_cpu(llama, algo="gptq", steps=step)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("scheme", [*PRESETS, *BLOCK_TYPES])
+def test_each_scheme(scheme, saved, matches_the_cpu):
+    matches_the_cpu(saved(**tiny.WIDE, num_hidden_layers=1), algo="lathe", scheme=scheme)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"format": "mlx", "target_bits": 5}, {"scheme": "NVFP4", "kv_cache": "fp8"}],
+    ids=["tables and a budget", "activations"],
+)
+def test_the_other_walks(options, llama, matches_the_cpu):
+    matches_the_cpu(llama, algo="lathe", **options)
+
+
+@pytest.mark.parametrize("algo", ["lathe", "autoround"])
+def test_a_card_without_bfloat16_takes_huge_inputs(algo, card, own_llama, matches_the_cpu):
+    def enlarge(stored):
+        stored["model.layers.0.post_attention_layernorm.weight"] *= 1e5  # past float16
+        stored["model.layers.0.mlp.gate_proj.weight"] /= 30
+        stored["model.layers.0.mlp.up_proj.weight"] /= 30
+
+    edit_tensors(own_llama, enlarge)
+    card.reset(has_bfloat16=False)
+    matches_the_cpu(own_llama, algo=algo, format="compressed_tensors")
+
+
+def test_a_machine_without_triton(llama, matches_the_cpu, monkeypatch):
+    monkeypatch.setitem(sys.modules, "bitlathe_gptq._triton", None)
+    monkeypatch.setattr(_kernels, "checked_triton_kernel", REAL_CHOICE)
+    with pytest.warns(RuntimeWarning, match="the slower torch one runs"):
+        matches_the_cpu(llama, algo="gptq")
+
+
+def test_weights_travel_in_their_stored_type_without_a_wait(card, run, tmp_path):
+    model = tiny.build().bfloat16()
+    run(tiny.save(model, tmp_path / "source"), device="cuda")
+    blocks = sum(parameter.nbytes for parameter in model.model.layers.parameters())
+    assert blocks <= card.counts["bytes to device"] < 1.01 * blocks
+
+
+def test_a_block_is_written_beside_the_next_ones_work(llama, run, monkeypatch):
+    second_has_begun, write = threading.Event(), StoredBlocks.write
+
+    def late(self, result):
+        assert second_has_begun.wait(60), "the next block waits for this one to be written"
+        write(self, result)
+
+    class Spy:
+        @bitlathe.hooks.hookimpl(tryfirst=True)
+        def bitlathe_quantize_block(self, block):
+            if block.name.endswith(".1"):
+                second_has_begun.set()
+
+    monkeypatch.setattr(StoredBlocks, "write", late)
+    run(llama, device="cuda", listeners=[Spy(), heard := Recorder()])
+    assert heard.resumed == [False, False]
+
+
+def test_it_shrinks_the_batch_when_memory_runs_out(card, llama, run):
+    data = {"dataset": tiny.token_rows(32, 64), "nsamples": 32, "seqlen": 64, "batch_size": 32}
+    whole = run(llama, algo="lathe", device="cuda", **data)
+    card.reset(capacity=card.peak / 2)
+    shrunk = run(llama, algo="lathe", device="cuda", listeners=[heard := Recorder()], **data)
+    assert any("ran out of memory. Going on in batches of" in notice for notice in heard.notices)
+    assert divergence(shrunk) == pytest.approx(divergence(whole), rel=0.25)
+
+    card.reset(capacity=card.live + 1e5)
+    with pytest.raises(bitlathe.errors.OutOfMemoryError):
+        run(llama, algo="lathe", device="cuda", **data)
