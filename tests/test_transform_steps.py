@@ -122,6 +122,10 @@ def test_llama_cpp_runs_an_untied_head(saved, run, tmp_path):
     assert llama_cpp_error(result.output, "lathe", tmp_path) < 0.03 and divergence(result) < 1e-3
 
 
+def test_experts_are_rotated_beside_packed_embeddings(saved, run):
+    assert divergence(run(saved("qwen3_moe"), steps="rotate", bits=8, format="mlx")) < 5e-3
+
+
 def test_a_norm_that_adds_one_survives_bfloat16(tmp_path, run):
     model = tiny.build("gemma3_text")
     for name, parameter in model.named_parameters():

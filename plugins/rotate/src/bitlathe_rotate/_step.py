@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from bitlathe.contracts import Layout, Plan, Rotation
+from bitlathe.contracts import Layout, Rotation
 from bitlathe.errors import RecipeError
 from bitlathe.hooks import hookimpl
 from bitlathe_rotate import RotateOptions
@@ -19,19 +19,21 @@ from bitlathe_rotate._structure import Obstacle, Stream, find_stream, find_value
 @dataclass(eq=False)
 class Rotate:
     options: RotateOptions
+    _layout: Layout = field(init=False)
     _online: list[Rotation] = field(default_factory=list)
     _folding: Folding | None = None
     _notes: list[str] = field(default_factory=list)
 
     @hookimpl
     def bitlathe_describe_model(self, layout: Layout) -> None:
+        self._layout = layout  # a plan's may be a copy, with the embeddings among its layers
         self._online = online_rotations(layout, self.options) if self.options.is_online else []
         layout.rotations += self._online
 
     @hookimpl
-    def bitlathe_remark(self, plan: Plan) -> list[str]:
+    def bitlathe_remark(self) -> list[str]:
         # Before any weight is read: the probe borrows the model, which a run must not be using.
-        self._prepare(plan.layout)
+        self._prepare(self._layout)
         return self._notes
 
     @hookimpl
