@@ -54,6 +54,11 @@ def llama(saved):
 
 
 @pytest.fixture
+def served_llama(saved):
+    return saved(**tiny.SERVED)
+
+
+@pytest.fixture
 def own_llama(llama, tmp_path):
     """A copy that the test may damage."""
     return shutil.copytree(llama, tmp_path / "source")

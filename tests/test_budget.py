@@ -103,12 +103,12 @@ def test_readers_load_it_and_its_recipe_repeats(format, family, saved, run, read
     assert files(repeated.output)["model.safetensors"] == files(result.output)["model.safetensors"]
 
 
-def test_the_users_rules_and_runtimes_win(llama, run):
+def test_the_users_rules_and_runtimes_win(llama, served_llama, run):
     rules = {"layer": ["layers.0.mlp:bits=2"], "ignore": ["o_proj"], "group_size": 32}
     chosen = schemes(run(llama, target_bits=6, **rules, **DATA))
     assert chosen["model.layers.0.mlp.up_proj"].bits == 2 and len(chosen) == 12
     assert {scheme.group_size for scheme in chosen.values()} == {32}
-    narrow = run(llama, target_bits=6, format="compressed_tensors", runtime="sglang", **DATA)
+    narrow = run(served_llama, target_bits=6, format="compressed_tensors", runtime="sglang", **DATA)
     assert {scheme.bits for scheme in narrow.plan.schemes} == {4, 8}
 
 

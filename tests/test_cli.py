@@ -66,8 +66,8 @@ def test_quantize_then_eval_generate_and_verify(llama, tmp_path):
     assert faulty.exit_code == 1 and "model.norm.weight is missing" in faulty.stderr
 
 
-def test_plan_as_json(llama):
-    plan = json.loads(cli("plan", llama, "--layer", "mlp:bits=8", "--json").stdout)
+def test_plan_as_json(served_llama):
+    plan = json.loads(cli("plan", served_llama, "--layer", "mlp:bits=8", "--json").stdout)
     groups = [(g["scheme"] and g["scheme"]["bits"], len(g["layers"])) for g in plan["groups"]]
     assert groups == [(4, 8), (8, 6), (None, 1)]
     assert plan["patterns"] == [{"pattern": "mlp", "matches": 6}]

@@ -33,12 +33,12 @@ def same_weights(one, other):
 @pytest.mark.parametrize("origin", FORMATS)
 def test_every_direction_is_exact(origin, asym, run, convert, tmp_path):
     source = tiny.save(tiny.build("qwen2").half(), tmp_path / "source")
-    start = run(source, format=origin, asym=asym, ignore=["layers.0.mlp"]).output
+    start = run(source, format=origin, asym=asym, ignore=["layers.0.mlp"], force=True).output
     for format in FORMATS:
-        result = convert(start, format)
+        result = convert(start, format, force=True)
         assert same_weights(start, result.output)
         assert {scheme.symmetric for scheme in result.plan.schemes} == {not asym}
-        back = convert(result.output, origin).output
+        back = convert(result.output, origin, force=True).output
         assert files(back)["model.safetensors"] == files(start)["model.safetensors"]
 
 

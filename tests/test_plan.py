@@ -38,6 +38,8 @@ def test_defaults(saved):
 
 def test_defaults_on_a_gpu(llama, monkeypatch):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (80 * 10**9,) * 2)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
     plan = bitlathe.plan(llama)
     assert (plan.device.type, plan.recipe.nsamples, plan.recipe.seqlen) == ("cuda", 128, 2048)
 
@@ -113,18 +115,28 @@ def test_a_broad_pattern_spares_the_router(saved):
     ("options", "refusing"),
     [
         ({}, []),
-        ({"bits": 3}, []),
+        ({"bits": 3}, ["SGLang"]),
         ({"asym": True, "bits": 8}, ["vLLM", "SGLang"]),
-        ({"format": "auto_gptq", "bits": 3}, ["vLLM"]),
-        ({"format": "auto_gptq", "asym": True}, ["vLLM"]),
-        ({"format": "auto_gptq", "asym": True, "layer": ["mlp:bits=8"]}, ["transformers", "vLLM"]),
+        ({"format": "auto_gptq", "bits": 3}, ["vLLM", "SGLang"]),
+        ({"format": "auto_gptq", "asym": True}, ["vLLM", "SGLang"]),
+        ({"format": "auto_gptq", "layer": ["mlp:bits=8"]}, []),
         ({"format": "compressed_tensors", "bits": 3, "asym": True}, ["SGLang"]),
         ({"group_size": 16}, ["vLLM", "SGLang"]),
     ],
     ids=str,
 )
-def test_runtimes(options, refusing, llama):
-    assert refusals(bitlathe.plan(llama, **options)) == refusing
+def test_runtimes(options, refusing, served_llama):
+    assert refusals(bitlathe.plan(served_llama, **options)) == refusing
+
+
+def test_sglang_needs_whole_tiles(llama):
+    assert refusals(bitlathe.plan(llama)) == ["SGLang"]
+
+
+def test_a_plan_that_no_runtime_loads_has_a_problem(llama):
+    plan = bitlathe.plan(llama, format="auto_gptq", asym=True, layer=["mlp:bits=8"])
+    assert refusals(plan) == ["transformers", "vLLM", "SGLang"]
+    assert "No known runtime" in plan.problems[0]
 
 
 def test_gptq_rules_also_match_vllms_fused_names(llama, run):

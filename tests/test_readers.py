@@ -173,8 +173,9 @@ def refusals(model, options):
     ids=str,
 )
 def test_the_advice_in_a_refusal_lifts_it(runtime, family, options, saved):
-    advice = advised(refusals(saved(family), options)[runtime])
-    assert refusals(saved(family), options | advice)[runtime] is None
+    model = saved(family, **tiny.SERVED) if runtime == "SGLang" else saved(family)
+    advice = advised(refusals(model, options)[runtime])
+    assert refusals(model, options | advice)[runtime] is None
 
 
 @pytest.mark.parametrize(
@@ -198,7 +199,7 @@ def test_no_flag_is_advised_that_would_not_be_enough(family, options, saved):
     ],
     ids=str,
 )
-def test_the_advice_in_an_error_gives_a_portable_result(options, llama):
+def test_the_advice_in_an_error_gives_a_portable_result(options, served_llama):
     with pytest.raises(RecipeError) as error:
-        refusals(llama, options)
-    assert not any(refusals(llama, options | advised(str(error.value))).values())
+        refusals(served_llama, options)
+    assert not any(refusals(served_llama, options | advised(str(error.value))).values())

@@ -367,8 +367,8 @@ def test_a_key_that_has_no_effect_is_named(recipe, addition, note, llama):
 
 
 @pytest.mark.parametrize("format", ["auto_round", "auto_gptq", "compressed_tensors"])
-def test_static_act_order_makes_a_dynamic_recipe_portable(format, llama):
-    options = {"recipe": configs.dynamic_act_order(2), "group_size": 32}
+def test_static_act_order_makes_a_dynamic_recipe_portable(format, served_llama):
+    llama, options = served_llama, {"recipe": configs.dynamic_act_order(2), "group_size": 32}
     assert any("--actorder static" in note for note in bitlathe.plan(llama, **options).notes)
     plan = bitlathe.plan(llama, actorder="static", format=format, **options)
     assert not any(runtime.refusal for runtime in plan.runtimes)

@@ -37,7 +37,8 @@ def interrupt(run, model, output, after=1, **options):
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 @pytest.mark.parametrize("options", ALGORITHMS, ids=str)
 def test_the_same_command_resumes_to_the_same_bytes(options, family, saved, run, tmp_path):
-    model, output, heard = saved(family, num_hidden_layers=3), tmp_path / "out", Recorder()
+    model = saved(family, **tiny.SERVED, num_hidden_layers=3)
+    output, heard = tmp_path / "out", Recorder()
     interrupt(run, model, output, 2, **options)
     assert [path.name for path in output.iterdir()] == [".bitlathe-work"]
     run(model, output, listeners=[heard], **options)

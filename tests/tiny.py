@@ -56,6 +56,8 @@ GRANITE = {
 }
 # Widths that GGUF's super-blocks divide.
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8}
+# Widths that the servers' Marlin kernels take.
+SERVED = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 320}
 
 TEXT_FAMILIES = {
     "llama": {},

@@ -45,7 +45,7 @@ def fused_names(spec: LayerSpec) -> list[str]:
     SGLang does not always look a fused module up by its parts, so configs name it as well.
     """
     parent, _, leaf = (spec.fused_into or "").rpartition(".")
-    if parent != spec.name.rpartition(".")[0]:
+    if not leaf or parent != spec.name.rpartition(".")[0]:
         return []
     return list(dict.fromkeys(f"{name.rpartition('.')[0]}.{leaf}" for name in spec.spellings))
 
