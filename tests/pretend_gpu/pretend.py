@@ -149,7 +149,10 @@ def run(function, outer_args, outer_kwargs):
     if name in ("copy_", "_to_copy") and (on_cpu or leaves):
         source = args[name == "copy_"]
         card.counts["bytes to host" if leaves else "bytes to device"] += source.nbytes
-        card.counts["waits"] += not (getattr(source, "is_pretend_pinned", False) and not leaves)
+        # A copy to the host that is asked not to block gets pinned memory to land in.
+        is_pinned = name == "_to_copy" if leaves else getattr(source, "is_pretend_pinned", False)
+        non_blocking = kwargs.get("non_blocking") or any(args[2:])
+        card.counts["waits"] += not (is_pinned and non_blocking)
     else:
         _require_one_device(function, args, outer_args, on_cpu)
         card.counts["launches"] += not (function.is_view or name in NO_LAUNCH)
@@ -168,14 +171,14 @@ def _require_one_device(function, args, outer_args, on_cpu):
 
 
 def _compute(function, args, kwargs):
-    is_product = function in (aten.mm.dtype, aten.mm.default)
+    is_product = function._opname in ("mm", "bmm")
     with torch._C._DisableAutocast():
         if not (is_product and args[0].dtype == args[1].dtype == torch.bfloat16):
             return function(*args, **kwargs)
         if not card.has_bfloat16:
             raise RuntimeError("gemm in BFloat16 needs compute capability 8.0 or higher")
         result = args[0].float() @ args[1].float()  # as bfloat16 is slow on most CPUs
-        return result if function is aten.mm.dtype else result.bfloat16()
+        return result if function._overloadname == "dtype" else result.bfloat16()
 
 
 def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
@@ -225,6 +228,7 @@ _unfused, _plain_tensor = torch.nn.functional.scaled_dot_product_attention, torc
 torch.nn.functional.scaled_dot_product_attention, torch.tensor = _attention, _tensor
 torch.Tensor.pin_memory = _pinned
 torch.cuda._lazy_init = torch.cuda.empty_cache = lambda: None
+torch.accelerator.synchronize = lambda *_: card.counts.update(["waits"])
 torch.cuda.is_available = lambda: True
 torch.cuda.device_count = torch.accelerator.device_count = lambda: 1
 torch.cuda.is_bf16_supported = lambda including_emulation=True: (

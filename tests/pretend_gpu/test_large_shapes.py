@@ -4,11 +4,15 @@ The numbers of batches, experts and runs of columns are the real ones, and bytes
 Groups keep a real size, so that scales keep their share of the bytes.
 """
 
+from collections import Counter
+
 import pytest
 import tiny
 from outputs import Recorder
 
-from bitlathe._engine import runner, samples
+from bitlathe import hooks
+from bitlathe._engine import runner, samples, stacks
+from bitlathe.contracts import _panels
 from bitlathe_gptq import _batches, _hessian, _solve
 
 SCALE = 32
@@ -17,7 +21,21 @@ COMMON = {"head_dim": 4, "num_hidden_layers": 2, "num_key_value_heads": 8}
 SHAPES = {
     "8B": {"hidden_size": 128, "intermediate_size": 448, "num_attention_heads": 32},
     "70B": {"hidden_size": 256, "intermediate_size": 896, "num_attention_heads": 64},
+    "30B-A3B": {
+        "family": "qwen3_moe",
+        "hidden_size": 64,
+        "moe_intermediate_size": 24,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+    },
 }
+ELEMENT_COUNTS = [
+    (_batches, "_CUDA_BATCH_ELEMENTS"),
+    (_panels, "_LARGEST_JOINED"),
+    (_panels, "_JOINED_ELEMENTS"),
+]
 
 
 def scale_down_constants(monkeypatch):
@@ -26,7 +44,9 @@ def scale_down_constants(monkeypatch):
     def scaled_bands(size):
         return [(start // SCALE, stop // SCALE) for start, stop in bands(size * SCALE)]
 
-    monkeypatch.setattr(_batches, "_BATCH_ELEMENTS", _batches._BATCH_ELEMENTS // SCALE**2)
+    for module, name in ELEMENT_COUNTS:
+        monkeypatch.setattr(module, name, getattr(module, name) // SCALE**2)
+    monkeypatch.setattr(stacks, "_TRIFLING_HEIGHT", stacks._TRIFLING_HEIGHT // SCALE)
     monkeypatch.setattr(samples, "_WORTHWHILE_TOKENS", (512 // SCALE, 2048 // SCALE))
     monkeypatch.setattr(_hessian, "_bands", scaled_bands)
     monkeypatch.setattr(_solve, "_solve_alike", lambda *a: solve(*a[:-1], a[-1] // SCALE))
@@ -36,10 +56,16 @@ def scale_down_constants(monkeypatch):
 def quantize(run, tmp_path, monkeypatch):
     scale_down_constants(monkeypatch)
 
-    def on_the_card(shape, algo, **options):
-        model = tiny.build(**COMMON, **SHAPES[shape], vocab_size=128_256 // SCALE).bfloat16()
-        options |= {"dataset": tiny.token_rows(128, 64), "nsamples": 128, "seqlen": 2048 // SCALE}
-        options |= {"group_size": 64, "format": "compressed_tensors", "force": True}
+    def on_the_card(shape, algo, config=None, **options):
+        config = COMMON | SHAPES[shape] | (config or {})
+        model = tiny.build(**config, vocab_size=128_256 // SCALE).bfloat16()
+        data = {"dataset": tiny.token_rows(128, 64), "nsamples": 128, "seqlen": 2048 // SCALE}
+        options |= {} if algo == "rtn" else data
+        options |= {
+            "group_size": -1 if shape == "30B-A3B" else 64,
+            "format": "compressed_tensors",
+            "force": True,
+        }
         options |= {"iters": 2} if algo == "autoround" else {}
         return run(tiny.save(model, tmp_path / "source"), algo=algo, device="cuda", **options)
 
@@ -57,8 +83,13 @@ def quantize(run, tmp_path, monkeypatch):
                 ("8B", "lathe", 79, True),
                 ("8B", "gptq", 79, True),
                 ("8B", "autoround", 15, True),
+                ("8B", "autoround", 79, True),
                 ("70B", "lathe", 23, True),
                 ("70B", "gptq", 23, True),
+                ("30B-A3B", "lathe", 23, True),
+                ("30B-A3B", "lathe", 79, True),
+                ("30B-A3B", "rtn", 23, True),
+                ("30B-A3B", "autoround", 23, True),
             ]
         ),
     ],
@@ -76,3 +107,27 @@ def test_lathe_takes_each_batch_through_a_block_once_for_each_model(quantize, mo
     monkeypatch.setattr(runner.Runner, "call", lambda *a: units.append(a[1]) or call(*a))
     quantize("8B", "lathe")
     assert units.count("model.layers.1") == 2 * 16 + 1  # and one to trace it
+
+
+@pytest.mark.parametrize(
+    "algo",
+    [
+        "lathe",
+        *(pytest.param(algo, marks=pytest.mark.long) for algo in ("rtn", "gptq", "autoround")),
+    ],
+)
+def test_more_experts_cost_few_more_launches_and_waits(algo, card, quantize):
+    def cost_of_a_block(experts):
+        marks = []
+
+        class Marker:
+            @hooks.hookimpl(tryfirst=True)
+            def bitlathe_quantize_block(self):
+                marks.append(Counter(card.counts))
+
+        quantize("30B-A3B", algo, {"num_experts": experts}, listeners=[Marker()])
+        return marks[1] - marks[0]
+
+    few, many = cost_of_a_block(16), cost_of_a_block(128)
+    assert many["launches"] <= min(1.5 * few["launches"], 30_000)
+    assert many["waits"] <= min(1.5 * few["waits"], 300)

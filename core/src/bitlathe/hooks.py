@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import pluggy
+import torch
 from torch import Tensor
 
 from bitlathe.contracts import (
@@ -105,7 +106,9 @@ def bitlathe_quantize_block(block: Block) -> Mapping[str, QuantizedWeight]:
 
 
 @_hookspec(firstresult=True)
-def bitlathe_estimate_memory(layers: list[LayerSpec], batch_tokens: int) -> int | None:
+def bitlathe_estimate_memory(
+    layers: list[LayerSpec], batch_tokens: int, device: torch.device
+) -> int | None:
     """Optional. The bytes that quantizing these layers takes, beyond their weights and results."""
 
 

@@ -252,7 +252,7 @@ class Manifest:
     features: frozenset[str] = frozenset()
     """What it understands beyond release 0.1.0: any of `GRID_FEATURES`, `start` for an algorithm
     that refines `Block.start`, and `ranges` for an observer of activations. The plan refuses a
-    run that needs more."""
+    run that needs more. An observer with `panels` is given many experts as one `Panel`."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -28,7 +28,7 @@ from bitlathe._recipe.places import remember
 from bitlathe._recipe.record import RECORD_FILE, Provenance
 from bitlathe._support.clock import Clock
 from bitlathe._support.text import some
-from bitlathe.contracts import Grid, Quality, Result, Rule
+from bitlathe.contracts import Grid, Quality, QuantizedWeight, Result, Rule
 from bitlathe.errors import OutputError, PluginError
 
 OnLeader = Callable[[Callable[[], Any]], Any]
@@ -156,7 +156,8 @@ class Writer:
         return result
 
     def _start_writing(self, result: BlockResult) -> None:
-        weights = {name: weight.to("cpu") for name, weight in result.weights.items()}
+        weights = {name: _start_fetching(weight) for name, weight in result.weights.items()}
+        torch.accelerator.synchronize(self._targets[0].plan.device)
         write = torch.no_grad()(self._blocks.write)
         self._written = self._thread.submit(write, replace(result, weights=weights))
 
@@ -288,6 +289,17 @@ class Writer:
         manifest = target.packer.manifest
         own = [*manifest.config_files, *manifest.container_files, *filter(None, [target.container])]
         return [*self._side_files(), *self._added, *own, RECORD_FILE, "config.json"]
+
+
+def _start_fetching(weight: QuantizedWeight) -> QuantizedWeight:
+    """Its copy on the CPU, which must not be read before the device has been waited for."""
+    index = weight.group_index
+    return QuantizedWeight(
+        weight.codes.to("cpu", non_blocking=True),
+        weight.grid.to("cpu", non_blocking=True),
+        weight.scheme,
+        None if index is None else index.to("cpu", non_blocking=True),
+    )
 
 
 @dataclass(frozen=True)

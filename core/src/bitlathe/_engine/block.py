@@ -1,9 +1,9 @@
 """The `Block` that plugins get."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import islice
 from typing import Any, Self
 
 import torch
@@ -24,11 +24,13 @@ from bitlathe.contracts import (
     GridLimits,
     Layer,
     Link,
+    Panel,
     QuantizedWeight,
     Scheme,
     Stage,
     Statistics,
 )
+from bitlathe.contracts._panels import find_panels, lone_panel
 from bitlathe.errors import PluginError
 
 _ALL_LINKS = LinkFilter()
@@ -73,22 +75,34 @@ class LoadedBlock(Block):
         }
         self.vectors = {name: runner.parameters[name] for name in runner.model.vectors(visit.name)}
         weights = {name: layer.weight for name, layer in self.layers.items()}
-        self.calibration = Calibration(visit, weights)
-        self.batch_count = self.calibration.batch_count
+        self._calibration = Calibration(visit, weights)
+        self.batch_count = self._calibration.batch_count
         self.start = {}
         self.adjusted: dict[str, Tensor] = {}
         """The changed vectors, as they will be stored."""
         self._visit, self._plugins = visit, plugins
         self._links: list[Link] | None = None
         self._link_filter = link_filter
+        self._schemes = plan.schemes
         self._used: dict[str, QuantizedWeight] = {}
+        self._newly_used: dict[str, QuantizedWeight] = {}
         self._notes: dict[str, list[str]] = defaultdict(list)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.calibration.close()
+        self._calibration.close()
+
+    @property
+    def calibration(self) -> Calibration:
+        """With all that `use` was given. That waits until here, to be dequantized in panels."""
+        weights, self._newly_used = self._newly_used, {}
+        for panel in self._panels_of(weights, weights):
+            whole = panel.join(weights).dequantize().to(self.device)
+            for name, weight in panel.split(whole).items():
+                self._calibration.change(name, weight)
+        return self._calibration
 
     @contextmanager
     def narrowed(self, names: Collection[str], plugins: Plugins) -> Iterator[None]:
@@ -109,21 +123,43 @@ class LoadedBlock(Block):
     ) -> dict[str, Grid]:
         specs = [self._visit.runner.layout.layers[name] for name in weights]
         sets = scale_sets({spec: self.layers[spec.name].scheme for spec in specs}, self.limits)
-        tasks, counts = [], []
-        for members in sets:
-            first, scheme = members[0].name, self.layers[members[0].name].scheme
-            rows = torch.cat([weights[m.name] for m in members]) if members[1:] else weights[first]
-            # Where a scale spans rows, a split would make it depend on the number of processes.
-            parts = rows.chunk(1 if self.limits.type_of(scheme).spans_rows else self.processes)
-            tasks += [(part, scheme, importance and importance[first]) for part in parts]
-            counts.append(len(parts))
-        observed = iter(self.map(lambda task: self.observe(*task), tasks))
+        # Layers that share a scale are observed as one, under the name of the first.
+        members = {own[0].name: [spec.name for spec in own] for own in sets}
+        merged = {
+            first: torch.cat([weights[name] for name in names]) if names[1:] else weights[first]
+            for first, names in members.items()
+        }
         grids: dict[str, Grid] = {}
-        for members, count in zip(sets, counts, strict=True):
-            whole = Grid.cat(list(islice(observed, count)))
-            heights = [len(weights[member.name]) for member in members]
-            grids |= dict(zip((m.name for m in members), whole.split(heights), strict=True))
+        for first, whole in self._observe_panels(merged, importance).items():
+            heights = [len(weights[name]) for name in members[first]]
+            grids |= dict(zip(members[first], whole.split(heights), strict=True))
         return grids
+
+    def _observe_panels(
+        self, weights: Mapping[str, Tensor], importance: Mapping[str, Tensor] | None
+    ) -> dict[str, Grid]:
+        (observer,) = self._plugins.of_kind("observer")
+        if "panels" in observer.manifest.features:
+            panels = self._panels_of(weights, weights)
+        else:
+            panels = [lone_panel(name, self.layers[name].scheme, self.limits) for name in weights]
+        shares = {own: self._shares(len(weights[own.names[0]]), own.scheme) for own in panels}
+
+        def observe_rows(task: tuple[Panel, slice]) -> Grid:
+            panel, rows = task
+            weight = panel.join({name: weights[name][rows] for name in panel.names})
+            columns = panel.join(importance) if importance else None
+            return observe(self._plugins, self.name, weight, panel.scheme, panel.limits, columns)
+
+        tasks = [(panel, rows) for panel in panels for rows in shares[panel]]
+        observed = iter(self.map(observe_rows, tasks))
+        grids: dict[str, Grid] = {}
+        for panel in panels:
+            grids |= panel.split(Grid.cat([next(observed) for _ in shares[panel]]))
+        return grids
+
+    def panels(self, values: Mapping[str, object] | None = None) -> list[Panel]:
+        return self._panels_of(self.layers, values)
 
     def links(self) -> list[Link]:
         links = (link for link in self.all_links() if self.layers.keys() & link.consumers)
@@ -145,12 +181,13 @@ class LoadedBlock(Block):
         for stage in self.calibration.stages():
             groups = [tuple(self.layers[n] for n in names if n in self.layers) for names in stage]
             if any(groups):
-                yield _Stage(self.calibration, [group for group in groups if group])
+                yield _Stage(self, [group for group in groups if group])
 
     def use(self, name: str, weight: QuantizedWeight) -> None:
-        if self.calibration.has_data and self._used.get(name) is not weight:
-            self._used[name] = weight
-            self.calibration.change(name, weight.dequantize().to(self.device))
+        if name not in self.layers:
+            raise KeyError(f"{name} is not one of the layers to quantize")
+        if self._calibration.has_data and self._used.get(name) is not weight:
+            self._used[name] = self._newly_used[name] = weight
 
     def adjust(self, name: str, vector: Tensor) -> None:
         if vector.shape != self.vectors[name].shape:
@@ -187,10 +224,21 @@ class LoadedBlock(Block):
                 merged[message] |= dict.fromkeys(layers)
         return {message: list(layers) for message, layers in merged.items()}
 
+    def _panels_of(self, names: Collection[str], values: Mapping[str, Any] | None) -> list[Panel]:
+        schemes = {spec: scheme for spec, scheme in self._schemes.items() if spec.name in names}
+        return find_panels(schemes, self.limits, self.device, values)
+
+    def _shares(self, height: int, scheme: Scheme) -> list[slice]:
+        """Some rows for each process."""
+        # Where a scale spans rows, a split would make it depend on the number of processes.
+        parts = 1 if self.limits.type_of(scheme).spans_rows else self.processes
+        step = math.ceil(height / parts)
+        return [slice(start, start + step) for start in range(0, height, step)]
+
 
 class _Stage(Stage):
-    def __init__(self, calibration: Calibration, groups: list[Group]) -> None:
-        self._calibration, self.groups = calibration, groups
+    def __init__(self, block: LoadedBlock, groups: list[Group]) -> None:
+        self._block, self.groups = block, groups
 
     def feed(self, statistics: Mapping[Group, Statistics], reference: bool = False) -> None:
-        self._calibration.feed(statistics, reference)
+        self._block.calibration.feed(statistics, reference)

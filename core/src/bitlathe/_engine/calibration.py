@@ -10,13 +10,21 @@ from torch import Tensor
 from bitlathe._engine.joined import joined_forward
 from bitlathe._engine.network import Visit
 from bitlathe._engine.passes import Pass, Passes
-from bitlathe._engine.samples import Gatherer, calls_by_layer, make_sample, with_residual
+from bitlathe._engine.samples import (
+    Gatherer,
+    add_stacked,
+    calls_by_layer,
+    join_routed,
+    make_sample,
+    with_residual,
+)
 from bitlathe._engine.stream import hidden_state
 from bitlathe._engine.trace import ResidualLink, Structure, trace
 from bitlathe._model.activations import NO_ROUNDING
 from bitlathe._plan.memory import waiting_width
-from bitlathe._support.tensors import FiniteCheck, require_finite
+from bitlathe._support.tensors import FiniteCheck
 from bitlathe.contracts import Layer, Sample, Statistics
+from bitlathe.contracts._panels import most_at_once
 from bitlathe.contracts._products import has_bfloat16
 
 _QUANTIZED, _REFERENCE = 0, 1
@@ -90,9 +98,10 @@ class Calibration:
         gatherers = {group: Gatherer() for group in statistics}
         for index in self._batches:
             waiting = [passes.run_to(index, wanted) for passes in self._passes[: last + 1]]
-            for group, sample in self._samples(list(statistics), waiting):
-                for gathered in gatherers[group].add(sample):
-                    statistics[group].add(gathered)
+            if not self._add_stacked(statistics, waiting):
+                for group, sample in self._samples(list(statistics), waiting):
+                    for gathered in gatherers[group].add(sample):
+                        statistics[group].add(gathered)
             for passes, current in zip(self._passes, waiting, strict=False):
                 passes.put(index, current)
         for group, gatherer in gatherers.items():
@@ -139,6 +148,7 @@ class Calibration:
                 if output is None:
                     output = self._finish_pass(_REFERENCE, index).output
                 self._streams[_REFERENCE].advance(index, output)
+        self._finite.require()
         return sum(self._world.gather(tokens), Counter())
 
     def close(self) -> None:
@@ -149,6 +159,26 @@ class Calibration:
         if len(self._streams) <= number:
             level = "reference" if number == _REFERENCE else "inputs"
             raise RuntimeError(f"this needs calibration={level!r} in the plugin's manifest")
+
+    def _add_stacked(self, statistics: Mapping[Group, Statistics], waiting: Sequence[Pass]) -> bool:
+        """Serve alike experts together, if their statistics know how. Returns whether it did."""
+        kinds = {(type(sums), group[0].weight.shape[1]) for group, sums in statistics.items()}
+        if len(kinds) != 1 or len({id(sums) for sums in statistics.values()}) < len(statistics):
+            return False
+        names, ((kind, width),) = [group[0].name for group in statistics], kinds
+        most = most_at_once(self._runner.layout.layers[names[0]], self._runner.device, width**2)
+        # A subclass that changes `add` would be passed over by what it inherits.
+        if most == 1 or "stacked_sums" not in vars(kind):
+            return False
+        calls = [calls_by_layer(each) for each in waiting]
+        own, *partners = (join_routed([each.get(name) for name in names]) for each in calls)
+        if own is None or None in partners:
+            return False
+        self._finite.watch(own.inputs, f"The calibration input of {names[0]} or another expert")
+        sample = make_sample(own, next(iter(partners), None), paired=bool(partners))
+        counts = [len(calls[_QUANTIZED][name].inputs) for name in names]
+        add_stacked(list(statistics.values()), sample, counts, most)
+        return True
 
     def _samples(
         self, groups: Sequence[Group], waiting: Sequence[Pass]
@@ -174,6 +204,7 @@ class Calibration:
         if index not in self._reference_outputs:
             with torch.no_grad():
                 output = self._finish_pass(_REFERENCE, index).output
+            self._finite.require()
             if self._name == self._runner.layout.head:
                 return hidden_state(output)  # logits are too large to keep
             self._reference_outputs[index] = self._runner.store.keep_all(output)
@@ -181,5 +212,5 @@ class Calibration:
 
     def _finish_pass(self, stream: int, index: int) -> Pass:
         finished = self._passes[stream].run_to(index, ())
-        require_finite(hidden_state(finished.output), f"The output of {self._name}")
+        self._finite.watch(hidden_state(finished.output), f"The output of {self._name}")
         return finished

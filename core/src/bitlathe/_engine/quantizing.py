@@ -20,9 +20,8 @@ from bitlathe._plan.blocks import BlockPlan, BlockRecord, BlockResult
 from bitlathe._plan.scale_range import ScaleRange
 from bitlathe._plan.schedule import Schedule
 from bitlathe._plugins.selection import Plugins
-from bitlathe._plugins.validation import result_fault, sharing_fault
+from bitlathe._plugins.validation import results_fault
 from bitlathe._support.clock import Clock
-from bitlathe._support.tensors import relative_error
 from bitlathe.contracts import QuantizedWeight
 from bitlathe.contracts._weights import row_runs
 from bitlathe.errors import PluginError
@@ -81,9 +80,9 @@ def _quantize(
         for message, layers in notes.items():
             for name in layers:
                 block.note(message, name)
-        for layer in block.layers.values():
-            if loss := scale_range.check(layer):
-                block.note(loss, layer.name)
+        for panel in block.panels():
+            for name, loss in scale_range.check(block.layers, panel).items():
+                block.note(loss, name)
         originals = {name: layer.weight for name, layer in block.layers.items()}
         clip(block, plugins)
         weights = _run_methods(block, plan, plugins)
@@ -94,7 +93,7 @@ def _quantize(
         record = BlockRecord(
             notes=block.all_notes(),
             tokens_per_expert=experts,
-            weight_errors={n: _error(block, n, weights[n], originals[n]) for n in weights},
+            weight_errors=_errors(block, weights, originals),
             seconds=clock.seconds,
         )
         floats = rescaled | block.adjusted
@@ -133,26 +132,28 @@ def _run_algorithm(
     schemes = {spec: scheme for spec, scheme in plan.schemes.items() if spec.name in block.layers}
     results = plugins.call(hooks.bitlathe_quantize_block, block=block) or {}
     (algorithm,) = plugins.of_kind("algorithm")
-    for spec, scheme in schemes.items():
-        result = results.get(spec.name)
-        if fault := result_fault(result, spec.shape, scheme, plan.limits, plan.regroups):
-            raise PluginError(f"The {algorithm} failed: its result for {spec.name} {fault}.")
-    grids = {name: results[name].grid for name in block.layers}
-    if fault := sharing_fault(grids, schemes, plan.limits):
+    if fault := results_fault(results, schemes, plan.limits, plan.regroups, block.device):
         raise PluginError(f"The {algorithm} failed: its result for {fault}.")
     for name in block.layers:
         block.use(name, results[name])
     return {name: results[name] for name in block.layers}
 
 
-def _error(block: LoadedBlock, name: str, weight: QuantizedWeight, original: Tensor) -> float:
-    if block.calibration.has_data:
-        return relative_error(block.calibration.current[name], original)
-    squares = 0.0
-    for rows in row_runs(original):
-        part = replace(weight, codes=weight.codes[rows], grid=weight.grid.map(itemgetter(rows)))
-        squares += float(part.dequantize().to(block.device).sub_(original[rows]).norm()) ** 2
-    return squares**0.5 / max(float(original.norm()), 1e-30)
+def _errors(
+    block: LoadedBlock, weights: Mapping[str, QuantizedWeight], originals: Mapping[str, Tensor]
+) -> dict[str, float]:
+    """Each layer's distance from its original, as a share of that one's norm."""
+    errors: dict[str, float] = {}
+    for panel in block.panels(weights):
+        weight, original = panel.join(weights), panel.join(originals)
+        squares = original.new_zeros(2, original.shape[1])
+        for rows in row_runs(original):
+            part = replace(weight, codes=weight.codes[rows], grid=weight.grid.map(itemgetter(rows)))
+            squares[0] += part.dequantize().to(block.device).sub_(original[rows]).square_().sum(0)
+            squares[1] += original[rows].square().sum(0)
+        misses, norms = squares.unflatten(1, (len(panel.names), -1)).sum(2).sqrt()
+        errors |= dict(zip(panel.names, (misses / norms.clamp(min=1e-30)).tolist(), strict=True))
+    return {name: errors[name] for name in weights}
 
 
 def _replay(visit: Visit, plan: BlockPlan, plugins: Plugins, result: BlockResult) -> None:

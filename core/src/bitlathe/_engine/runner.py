@@ -12,14 +12,16 @@ from transformers import PreTrainedModel
 
 from bitlathe._data.batches import Batch
 from bitlathe._engine.device import precision, to_device
+from bitlathe._engine.stacks import stacked_linear
 from bitlathe._engine.store import Store
 from bitlathe._engine.stream import Call, Stream, suspend
 from bitlathe._engine.world import Machine
 from bitlathe._model.activations import NO_ROUNDING, Rounding
 from bitlathe._model.model import Model, assign
 from bitlathe._support.heap import Heap
-from bitlathe.contracts import LayerCall, Slot, hadamard
+from bitlathe.contracts import LayerCall, LayerSpec, Slot, hadamard
 from bitlathe.contracts._forks import watch_for_forks
+from bitlathe.contracts._panels import most_at_once
 from bitlathe.contracts._products import linear
 
 Listener = Callable[[Sequence[LayerCall], list[list[Tensor]] | None], None]
@@ -172,29 +174,51 @@ class Runner(ExitStack):
         if not self._rounding.inputs:
             return self._run_calls(calls, args, kwargs)
         # Each layer rounds for itself. Listeners hear the rounded inputs, so algorithms see them.
-        singles = [
-            replace(call, layers=(name,), inputs=self._rounding.of_inputs(name, call.inputs))
-            for call in calls
-            for name in call.layers
-        ]
+        singles = [replace(call, layers=(name,)) for call in calls for name in call.layers]
+        inputs = {call.layers[0]: call.inputs for call in singles}
+        rounded = self._rounding.of_all_inputs(inputs, together=self._stack_size(singles) > 1)
+        singles = [replace(call, inputs=own) for call, own in zip(singles, rounded, strict=True)]
         outputs = iter(self._run_calls(singles, args, kwargs))
         return [[next(outputs)[0] for _ in call.layers] for call in calls]
 
     def _run_calls(self, calls: Sequence[LayerCall], args: Any, kwargs: Any) -> list[list[Any]]:
         if self._listener:
             self._listener(calls, None)  # may suspend this pass, and return with other weights
-        outputs = [
-            [self._apply(n, call.inputs, args, kwargs) for n in call.layers] for call in calls
-        ]
+        if (most := self._stack_size(calls)) > 1:
+            outputs = self._apply_stacked(calls, most)
+        else:
+            outputs = [
+                [self._apply(n, call.inputs, args, kwargs) for n in call.layers] for call in calls
+            ]
         if self._listener:
             self._listener(calls, outputs)
         return outputs
 
+    def _stack_size(self, calls: Sequence[LayerCall]) -> int:
+        """How many of these calls one product should serve."""
+        if len(calls) < 2:
+            return 1
+        specs = [[self.layout.layers[name] for name in call.layers] for call in calls]
+        most = most_at_once(specs[0][0], self.device, sum(spec.size for spec in specs[0]))
+        forms = {tuple((spec.shape, spec.kind) for spec in own) for own in specs}
+        has_bias = {bool(spec.bias) for own in specs for spec in own}
+        are_alike = len(forms) == len(has_bias) == 1 and specs[0][0].kind == "Linear"
+        return most if are_alike and all(call.inputs.ndim == 2 for call in calls) else 1
+
+    def _apply_stacked(self, calls: Sequence[LayerCall], most: int) -> list[list[Tensor]]:
+        specs = [[self.layout.layers[name] for name in call.layers] for call in calls]
+        weights = [[self._weight(spec) for spec in own] for own in specs]
+        biases = [[self.tensor(spec.bias) for spec in own if spec.bias] for own in specs]
+        inputs = [call.inputs for call in calls]
+        return stacked_linear(inputs, weights, biases if biases[0] else None, most)
+
+    def _weight(self, spec: LayerSpec) -> Tensor:
+        return self._tensors[spec.name] if spec.name in self._tensors else self.tensor(spec.weight)
+
     def _apply(self, name: str, inputs: Tensor, args: Any, kwargs: Any) -> Any:
         spec, weight = self.layout.layers[name], self._tensors.get(name)
         if spec.kind in ("Linear", "Conv1D"):
-            weight = self.tensor(spec.weight) if weight is None else weight
-            return linear(inputs, weight, self.tensor(spec.bias) if spec.bias else None)
+            return linear(inputs, self._weight(spec), self.tensor(spec.bias) if spec.bias else None)
         # A router or a subclass does more than multiply, so its own forward must run.
         changed = {} if weight is None else {spec.weight.parameter: spec.weight.view(weight)}
         original = assign(self.model.skeleton, changed)

@@ -1,14 +1,15 @@
 """Turn waiting passes into the samples that an algorithm's statistics take."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
 
 import torch
 from torch import Tensor
 
 from bitlathe._engine.passes import Pass
+from bitlathe._engine.stacks import Stacks, per_row
 from bitlathe._engine.trace import ResidualLink
-from bitlathe.contracts import LayerCall, Sample
+from bitlathe.contracts import LayerCall, Sample, Statistics
 
 # With fewer tokens, adding to the totals would cost more than joining the samples does.
 _WORTHWHILE_TOKENS = 512, 2048
@@ -48,6 +49,38 @@ def with_residual(sample: Sample, link: ResidualLink, own: Pass, reference: Pass
         residual=_rows(own.entries[link.entry]) / link.gain,
         reference_residual=_rows(reference.entries[link.entry]) / link.gain,
     )
+
+
+def join_routed(calls: Sequence[LayerCall | None]) -> LayerCall | None:
+    """Several experts' calls as one, in which each expert's tokens have numbers of their own."""
+    tokens = [call.tokens for call in calls if call and call.tokens is not None]
+    if len(tokens) < len(calls):
+        return None
+    shifts = [number << 32 for number in range(len(calls))]
+    numbers = torch.cat(tokens) + per_row(shifts, list(map(len, tokens)), tokens[0].device)
+    inputs = torch.cat([call.inputs for call in calls if call])
+    weights = [call.token_weights for call in calls if call and call.token_weights is not None]
+    return LayerCall((), inputs, numbers, torch.cat(weights) if weights else None)
+
+
+def add_stacked(
+    statistics: Sequence[Statistics], sample: Sample, counts: Sequence[int], most: int
+) -> None:
+    """Give each of `statistics` its run of the sample's rows, `most` of them in one launch."""
+    stacks = Stacks(counts, most, sample.inputs.device)
+    padded = {name: stacks.pad(rows) for name, rows in vars(sample).items() if rows is not None}
+    for number, members in enumerate(stacks.members):
+        stacked = Sample(**{name: parts[number] for name, parts in padded.items()})
+        tokens = torch.tensor([counts[member] for member in members])
+        for name, sums in statistics[0].stacked_sums(stacked, tokens).items():
+            _add_each([statistics[member].totals for member in members], name, sums)
+
+
+def _add_each(totals: Sequence[dict[str, Tensor]], name: str, sums: Tensor) -> None:
+    for own in totals:
+        if name not in own:
+            own[name] = torch.zeros_like(sums[0])
+    torch._foreach_add_([own[name] for own in totals], sums.unbind())
 
 
 class Gatherer:

@@ -15,6 +15,7 @@ from bitlathe._plan.tables import table_runs
 from bitlathe._plugins.selection import Plugins
 from bitlathe._support.tensors import relative_error
 from bitlathe.contracts import Grid, Layer, LayerSpec, QuantizedWeight
+from bitlathe.contracts._panels import lone_panel
 
 QuantizeBlock = Callable[[Visit, BlockPlan], BlockResult]
 
@@ -66,11 +67,12 @@ def as_head(plan: BlockPlan, head: LayerSpec, height: int) -> BlockPlan:
 
 def _round(layer: Layer, plan: BlockPlan, plugins: Plugins, scale_range: ScaleRange) -> BlockResult:
     """A lookup has no inputs to weigh the columns by, or to make up for errors with."""
-    loss = scale_range.check(layer)
+    panel = lone_panel(layer.name, layer.scheme, plan.limits)
+    losses = scale_range.check({layer.name: layer}, panel)
     grid = observe(plugins, layer.name, layer.weight, layer.scheme, plan.limits)
     weight = QuantizedWeight.nearest(layer.weight, grid, layer.scheme)
     record = BlockRecord(
-        notes={loss: [layer.name]} if loss else {},
+        notes={loss: [name] for name, loss in losses.items()},
         weight_errors={layer.name: relative_error(weight.dequantize(), layer.weight)},
     )
     return BlockResult(layer.name, {layer.name: weight}, record=record)

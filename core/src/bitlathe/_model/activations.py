@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 
 from bitlathe import hooks
@@ -56,6 +57,16 @@ class Rounding:
     def of_inputs(self, layer: str, values: Tensor) -> Tensor:
         site = self.inputs.get(layer)
         return self._function(site, values) if site and values.numel() else values
+
+    def of_all_inputs(self, values: Mapping[str, Tensor], together: bool) -> list[Tensor]:
+        """`of_inputs` by layer. With `together`, one call serves all if no scale spans tokens."""
+        schemes = {layer in self.inputs and self.inputs[layer].scheme for layer in values}
+        scheme = schemes.pop()
+        is_by_token = scheme and not scheme.static and scheme.per in ("token", "group")
+        if schemes or not (together and is_by_token):
+            return [self.of_inputs(layer, own) for layer, own in values.items()]
+        rounded = self.of_inputs(next(iter(values)), torch.cat(list(values.values())))
+        return list(rounded.split([len(own) for own in values.values()]))
 
     def intercept_caches(self, model: nn.Module) -> ExitStack:
         """While open, keys and values are rounded on their way into the cache, after RoPE."""

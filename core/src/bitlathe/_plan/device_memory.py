@@ -43,18 +43,19 @@ def fit_device(
     usable = int(_USABLE_SHARE * resources.device_memory)
     length = (recipe.seqlen or 0) if streams else 0
     is_mixed = resources.device.type == "cuda" and has_bfloat16()
-    at_rest = list(block_needs(blocks, model, plugins, streams, 0, is_mixed))
+    at_rest = list(block_needs(blocks, model, plugins, streams, 0, resources.device, is_mixed))
     while True:
         tokens = batch_size * length
         # Algorithms count a batch's activations in float32.
-        busy = block_needs(blocks, model, plugins, streams, tokens // (1 + is_mixed), is_mixed)
+        counted = tokens // (1 + is_mixed)
+        busy = block_needs(blocks, model, plugins, streams, counted, resources.device, is_mixed)
         working = max(_working(*pair, streams * tokens) for pair in zip(at_rest, busy, strict=True))
         if working <= usable or batch_size == 1 or not may_shrink:
             break
         batch_size //= 2
 
     waiting = max(length * (recipe.nsamples or 0) // resources.processes - tokens, 0)
-    wanted = stored + streams * waiting * max(own.per_token for own in at_rest)
+    wanted = stored + streams * waiting * max(own.per_token * own.has_stages for own in at_rest)
     at_start = outside_bytes(model) if streams else 0
     room = 0 if recipe.offload_activations else max(usable - max(working, at_start), 0)
     peak = max(working + min(wanted, room), at_start + min(stored // 2, room))

@@ -13,6 +13,7 @@ from bitlathe._plan.blocks import BlockPlan
 from bitlathe._plan.tables import table_runs
 from bitlathe._plugins.selection import Plugins
 from bitlathe.contracts import LayerSpec, Recipe
+from bitlathe.contracts._panels import find_panels
 
 # Measured on Linux: Python with torch and transformers, and what calibrating adds to that.
 _LIBRARIES = 430e6
@@ -77,6 +78,8 @@ class BlockNeeds:
     """What the algorithm takes beyond those."""
     per_token: int
     """For a forward pass that waits in the block."""
+    has_stages: bool
+    """Whether any pass does wait."""
 
 
 def block_needs(
@@ -85,6 +88,7 @@ def block_needs(
     plugins: Plugins,
     streams: int,
     batch_tokens: int,
+    device: torch.device,
     is_mixed: bool = False,
 ) -> Iterator[BlockNeeds]:
     """For each kind of block."""
@@ -99,13 +103,29 @@ def block_needs(
             layers = [replace(spec, shape=(run.stop, spec.shape[1]))]
             sizes = [layers[0].size]
             weights = _TABLE_BYTES * spec.size + 2 * _FLOAT * sizes[0]
-        own = max(
-            each.call(hooks.bitlathe_estimate_memory, layers=layers, batch_tokens=batch_tokens) or 0
-            for each in (plugins, *plugins.companions, *plugins.methods.values())
-        )
+        algorithms = plugins, *plugins.companions, *plugins.methods.values()
+        own = max(_own_bytes(each, layers, batch_tokens, device) for each in algorithms)
+        # An algorithm whose needs grow with the batch runs batches itself, and not in stages.
+        tunes = [
+            _own_bytes(each, layers, 1, device) > _own_bytes(each, layers, 0, device)
+            for each in algorithms
+        ]
+        panels = find_panels(block.schemes, block.limits, device)
+        size_of = {layer.name: layer.size for layer in layers}
+        joined = [len(each.names) * size_of[each.names[0]] for each in panels if each.names[1:]]
+        # Tuning keeps the experts joined, and stacked for the backward pass.
+        own += 2 * _FLOAT * sum(joined) * any(tunes)
         rounds_inputs = any(scheme.inputs for scheme in block.schemes.values())
         width = waiting_width(layers, model, is_mixed) * (2 if rounds_inputs else 1)
-        yield BlockNeeds(weights, max(own, 2 * _FLOAT * max(sizes)), _FLOAT * width)
+        working = max(own, 2 * _FLOAT * max(sizes + joined))
+        yield BlockNeeds(weights, working, _FLOAT * width, has_stages=not all(tunes))
+
+
+def _own_bytes(
+    algorithm: Plugins, layers: list[LayerSpec], batch_tokens: int, device: torch.device
+) -> int:
+    hook = hooks.bitlathe_estimate_memory
+    return algorithm.call(hook, layers=layers, batch_tokens=batch_tokens, device=device) or 0
 
 
 def outside_bytes(model: Model) -> int:
@@ -127,7 +147,7 @@ def estimate_peak(
     tokens = length * (recipe.nsamples or 0)
     batch_tokens = length * (recipe.batch_size or 0)
     peaks = [outside_bytes(model) + min(stored / 2, memory)] if streams else []
-    for needs in block_needs(blocks, model, plugins, streams, batch_tokens):
+    for needs in block_needs(blocks, model, plugins, streams, batch_tokens, torch.device("cpu")):
         activations = min(stored + streams * tokens * needs.per_token, memory)
         peaks.append(
             needs.weights + activations + needs.working + 2 * batch_tokens * needs.per_token

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from bitlathe._support.tensors import is_finite
 from bitlathe.contracts import Grid, GridLimits, LayerSpec, QuantizedWeight, Scheme
+from bitlathe.contracts._panels import find_panels
 
 
 def result_fault(
@@ -26,6 +27,30 @@ def result_fault(
     if result.group_index is not None and not regroups:
         return "has a group index, which its manifest does not declare"
     return grid_fault(result.grid, shape, scheme, limits)
+
+
+def results_fault(
+    results: Mapping[str, Any],
+    schemes: Mapping[LayerSpec, Scheme],
+    limits: GridLimits,
+    regroups: bool,
+    device: torch.device,
+) -> str | None:
+    """The first layer whose result cannot be stored, by itself or beside its fused set, and why."""
+    specs = {spec.name: spec for spec in schemes}
+    for panel in find_panels(schemes, limits, device, results):
+        rows, columns = specs[panel.names[0]].shape
+        shape = rows, columns * len(panel.names)
+        is_joined = len(panel.names) > 1
+        if is_joined and not result_fault(
+            panel.join(results), shape, panel.scheme, panel.limits, regroups
+        ):
+            continue
+        for spec in map(specs.__getitem__, panel.names):
+            result = results.get(spec.name)
+            if fault := result_fault(result, spec.shape, schemes[spec], limits, regroups):
+                return f"{spec.name} {fault}"
+    return _sharing_fault({name: results[name].grid for name in specs}, schemes, limits)
 
 
 def scale_sets(schemes: Mapping[LayerSpec, Scheme], limits: GridLimits) -> list[list[LayerSpec]]:
@@ -48,17 +73,23 @@ def grids_fault(
     for spec, scheme in schemes.items():
         if fault := grid_fault(grids[spec.name], spec.shape, scheme, limits):
             return f"{spec.name} {fault}"
-    return sharing_fault(grids, schemes, limits)
+    return _sharing_fault(grids, schemes, limits)
 
 
-def sharing_fault(
+def _sharing_fault(
     grids: Mapping[str, Grid], schemes: Mapping[LayerSpec, Scheme], limits: GridLimits
 ) -> str | None:
-    for first, *others in scale_sets(schemes, limits):
-        if others:
-            joined = Grid.cat([grids[spec.name] for spec in (first, *others)])
-            if not joined.equal(limits.fit(joined, schemes[first])):
-                return f"{first.name} has a scale that the layers fused with it do not share"
+    sets = {own[0]: own for own in scale_sets(schemes, limits) if own[1:]}
+    if not sets:
+        return None
+    merged = {first.name: Grid.cat([grids[s.name] for s in own]) for first, own in sets.items()}
+    device = next(iter(merged.values())).scales.device
+    for panel in find_panels({first: schemes[first] for first in sets}, limits, device, merged):
+        grid = panel.join(merged)
+        if grid.equal(fitted := panel.limits.fit(grid, panel.scheme)):
+            continue
+        name = next(n for n, own in panel.split(fitted).items() if not own.equal(merged[n]))
+        return f"{name} has a scale that the layers fused with it do not share"
     return None
 
 

@@ -6,6 +6,7 @@ from bitlathe.contracts._data import DataSource, Row
 from bitlathe.contracts._forks import is_forked
 from bitlathe.contracts._layout import LayerCall, LayerSpec, Layout, Link, Slot
 from bitlathe.contracts._limits import GridLimits
+from bitlathe.contracts._panels import Panel
 from bitlathe.contracts._plan import Choice, Plan, PlannedLayer, Runtime
 from bitlathe.contracts._products import operand, product
 from bitlathe.contracts._recipe import Dialect, LinkRule, Method, Reading, Recipe, Rule, Step
@@ -35,6 +36,7 @@ __all__ = [
     "LinkRule",
     "Method",
     "Network",
+    "Panel",
     "Plan",
     "PlannedLayer",
     "Quality",

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from bitlathe.contracts._layout import Link
 from bitlathe.contracts._limits import GridLimits
+from bitlathe.contracts._panels import Panel
 from bitlathe.contracts._weights import Grid, QuantizedWeight, Scheme
 
 Item = TypeVar("Item")
@@ -51,6 +52,15 @@ class Statistics(ABC):
 
     @abstractmethod
     def add(self, sample: Sample) -> None: ...
+
+    @classmethod
+    def stacked_sums(cls, sample: Sample, tokens: Tensor) -> dict[str, Tensor]:
+        """Optional: what `add` would add to each total, for many experts at once.
+
+        Every tensor has the experts as a first dimension, and rows of zeros follow each one's
+        `tokens`. An accelerator calls it in place of `add`, if the class itself defines it.
+        """
+        raise NotImplementedError
 
 
 class Stage(ABC):
@@ -95,6 +105,13 @@ class Block(ABC):
         """`observe` by layer name, with scales shared across rows and layers as their type asks.
 
         Pass the layers that read one input together. The processes share the work.
+        """
+
+    @abstractmethod
+    def panels(self, values: Mapping[str, object] | None = None) -> list[Panel]:
+        """`layers` in panels. Only small experts on an accelerator share one.
+
+        Pass the grids or results that are to be joined, so that unlike ones stay apart.
         """
 
     @abstractmethod

@@ -180,13 +180,12 @@ def _over_blocks(values: Tensor, rows: int, columns: int, reduction: Reduction) 
     if rows == columns == 1:
         return values
     height, width = values.shape
-    if rows == ALL_ROWS and columns == WHOLE_ROW:
-        return getattr(values, reduction)().to(values.dtype).expand(height, width).contiguous()
-    if rows == 1 and columns > 0 and width % columns == 0:
-        runs = getattr(values.unflatten(1, (-1, columns)), reduction)(-1).to(values.dtype)
-        return runs.repeat_interleave(columns, 1)
     rows = height if rows == ALL_ROWS else rows
     columns = width if columns == WHOLE_ROW else columns
+    if height % rows == 0 and width % columns == 0:
+        tiles = values.reshape(height // rows, rows, width // columns, columns)
+        reduced = getattr(tiles, reduction)((1, 3), keepdim=True).to(values.dtype)
+        return reduced.expand_as(tiles).contiguous().view(height, width)
     row_blocks = torch.arange(height, device=values.device) // rows
     column_blocks = torch.arange(width, device=values.device) // columns
     blocks = (row_blocks[:, None] * width + column_blocks).flatten()

@@ -19,17 +19,18 @@ def has_bfloat16() -> bool:
 
 
 def product(left: Tensor, right: Tensor, add_to: Tensor | None = None) -> Tensor:
-    """`left @ right.T` for two matrices, summed in float32 and returned as float32.
+    """`left @ right.T` for two matrices or two stacks of them, summed and returned in float32.
 
-    With `add_to`, the result is added to that matrix in place. On CUDA, two 16-bit operands are
+    With `add_to`, a matrix is added to that one in place. On CUDA, two 16-bit operands are
     multiplied on the tensor cores.
     """
     if left.is_cuda and left.dtype == right.dtype != torch.float32:
-        result = torch.mm(left, right.T, out_dtype=torch.float32)
+        multiply = torch.mm if left.ndim == 2 else torch.bmm
+        result = multiply(left, right.mT, out_dtype=torch.float32)
     elif _suits_onednn(left := left.float(), right := right.float()):
         result = torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
     else:
-        return left @ right.T if add_to is None else add_to.addmm_(left, right.T)
+        return left @ right.mT if add_to is None else add_to.addmm_(left, right.T)
     return result if add_to is None else add_to.add_(result)
 
 
@@ -43,9 +44,9 @@ def operand(matrix: Tensor) -> Tensor:
     if not (is_narrow or (matrix.is_cpu and _ONEDNN)):
         return matrix
     # The zeros add nothing, and spare the product a new shape for every expert.
-    width, dtype = matrix.shape[1], torch.bfloat16 if is_narrow else torch.float32
-    padded = matrix.new_empty(len(matrix), width + -width % 64, dtype=dtype)
-    padded[:, :width], padded[:, width:] = matrix, 0
+    width, dtype = matrix.shape[-1], torch.bfloat16 if is_narrow else torch.float32
+    padded = matrix.new_empty(*matrix.shape[:-1], width + -width % 64, dtype=dtype)
+    padded[..., :width], padded[..., width:] = matrix, 0
     return padded
 
 
@@ -60,7 +61,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
     # It compiles a kernel for each new shape, which odd sizes (an expert's tokens) never repay.
-    regular = all(size % 32 == 0 for size in (*left.shape, len(right)))
+    regular = left.ndim == 2 and all(size % 32 == 0 for size in (*left.shape, len(right)))
     return _ONEDNN and left.is_cpu and regular and left.numel() * len(right) >= _ONEDNN_LEAST_WORK
 
 

@@ -90,8 +90,9 @@ class Grid:
         edges = pairwise(accumulate(heights, initial=0))
         return [self.map(itemgetter(slice(start, stop))) for start, stop in edges]
 
-    def to(self, device: torch.device | str) -> "Grid":
-        return replace(self, **{name: t.to(device) for name, t in self._tensors().items()})
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> "Grid":
+        moved = {n: t.to(device, non_blocking=non_blocking) for n, t in self._tensors().items()}
+        return replace(self, **moved)
 
     def equal(self, other: "Grid") -> bool:
         own, theirs = self._tensors(), other._tensors()

@@ -4,5 +4,5 @@ MANIFEST = ObserverManifest(
     api_version=1,
     summary="Spans each group's minimum and maximum.",
     implementation="bitlathe_minmax._observer:MinMax",
-    features=GRID_FEATURES | {"ranges"},
+    features=GRID_FEATURES | {"ranges", "panels"},
 )

@@ -15,5 +15,5 @@ MANIFEST = ObserverManifest(
     summary="Searches for the clip with the least error, weighing columns by importance.",
     implementation="bitlathe_mse._observer:Mse",
     options=MseOptions,
-    features=GRID_FEATURES | {"ranges"},
+    features=GRID_FEATURES | {"ranges", "panels"},
 )

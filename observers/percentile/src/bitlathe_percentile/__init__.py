@@ -14,5 +14,5 @@ MANIFEST = ObserverManifest(
     summary="Clips the rarest values, so that a few outliers do not stretch a range.",
     implementation="bitlathe_percentile._observer:Percentile",
     options=PercentileOptions,
-    features=GRID_FEATURES | {"ranges"},
+    features=GRID_FEATURES | {"ranges", "panels"},
 )

@@ -1,16 +1,19 @@
 """AutoRound (Cheng et al., 2023): signed-gradient descent on the error of the block's output."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from bitlathe.contracts import Block, LayerSpec, QuantizedWeight
+from bitlathe.contracts import Block, LayerSpec, Panel, QuantizedWeight
 from bitlathe.hooks import hookimpl
 from bitlathe_autoround import AutoRoundOptions
 from bitlathe_autoround._loss import FEWEST_TOKENS, BlockLoss, Score
 from bitlathe_autoround._tunable import Tunable
+
+Value = TypeVar("Value", Tensor, QuantizedWeight)
 
 _RETREATS = 2
 # A clip's step moves a group's largest weight by 2**(bits - 1) times as many grid steps.
@@ -25,7 +28,7 @@ class AutoRound:
     def bitlathe_quantize_block(self, block: Block) -> dict[str, QuantizedWeight]:
         layers = self._start(block)
         if not (self.options.iters and block.batch_count):
-            return _starts(layers)
+            return _by_layer(_starts(layers))
         vectors = {
             name: vector.clone().requires_grad_()
             for name, vector in block.vectors.items()
@@ -34,17 +37,17 @@ class AutoRound:
         loss = BlockLoss(block, not self.options.quantized_input, self._mixed_precision(block))
         if loss.tokens < FEWEST_TOKENS:
             block.note(f"fewer than {FEWEST_TOKENS} calibration tokens, so it is not tuned")
-            return _starts(layers)
+            return _by_layer(_starts(layers))
         start = _score(loss, layers, _starts(layers))
         self._tune(loss, layers, vectors)
 
         # Tuning that overfits or overshoots has often gone the right way, only too far.
         for _ in range(1 + _RETREATS):
-            results = {name: layer.result(block.limits) for name, layer in layers.items()}
+            results = {panel: layer.result(panel.limits) for panel, layer in layers.items()}
             for name, vector in vectors.items():
                 block.adjust(name, vector)  # which rounds it to its stored type
             if _score(loss, layers, results).beats(start):
-                return results
+                return _by_layer(results)
             del results  # two sets would exceed the memory estimate
             for layer in layers.values():
                 layer.retreat()
@@ -54,7 +57,7 @@ class AutoRound:
         block.note("tuning brought no sure gain, so it is left as it was before tuning")
         for name in vectors:
             block.adjust(name, block.vectors[name])
-        return _starts(layers)
+        return _by_layer(_starts(layers))
 
     @hookimpl
     def bitlathe_estimate_memory(self, layers: list[LayerSpec], batch_tokens: int) -> int:
@@ -62,26 +65,25 @@ class AutoRound:
         saved_widths = sum(sum(layer.shape) for layer in layers if not layer.is_expert)
         return 4 * (copies * sum(layer.size for layer in layers) + 2 * batch_tokens * saved_widths)
 
-    def _start(self, block: Block) -> dict[str, Tunable]:
+    def _start(self, block: Block) -> dict[Panel, Tunable]:
         dtype = getattr(torch, self.options.scale_dtype or "", block.limits.scale_dtype)
         weights = {name: layer.weight for name, layer in block.layers.items()}
-        starts = block.start or block.observe_layers(weights)
+        starts: Mapping[str, Any] = block.start or block.observe_layers(weights)
         return {
-            name: Tunable(
-                layer.weight,
-                starts[name],
-                layer.scheme,
-                block.limits,
+            panel: Tunable(
+                panel.join(weights),
+                panel.join(starts),
+                panel.scheme,
+                panel.limits,
                 dtype,
             )
-            for name, layer in block.layers.items()
+            for panel in block.panels(starts)
         }
 
     def _tune(
-        self, loss: BlockLoss, layers: dict[str, Tunable], vectors: dict[str, Tensor]
+        self, loss: BlockLoss, layers: dict[Panel, Tunable], vectors: dict[str, Tensor]
     ) -> None:
         options = self.options
-        tensors = {name: layer.quantized for name, layer in layers.items()} | vectors
         # A vector moves in units of what would be a 4-bit step for it.
         units = {
             name: (vector.detach().abs().mean() / 8).clamp(min=0.01)
@@ -91,7 +93,7 @@ class AutoRound:
         batches = _shuffled_batches(loss.block)
         for step in range(options.iters):
             for _ in range(options.gradient_accumulate_steps):
-                loss.add_gradients(next(batches), tensors)
+                loss.add_gradients(next(batches), _quantized(layers) | vectors)
             decay = 1 - step / options.iters
             for layer in layers.values():
                 rate, clip_rate = self._rates(layer.scheme.bits, layer.is_warm)
@@ -129,17 +131,28 @@ class AutoRound:
         return native and self.options.amp is not False
 
 
-def _starts(layers: dict[str, Tunable]) -> dict[str, QuantizedWeight]:
-    return {name: layer.start() for name, layer in layers.items()}
+def _starts(layers: dict[Panel, Tunable]) -> dict[Panel, QuantizedWeight]:
+    return {panel: layer.start() for panel, layer in layers.items()}
+
+
+def _by_layer(values: dict[Panel, Value]) -> dict[str, Value]:
+    return {
+        name: own for panel, whole in values.items() for name, own in panel.split(whole).items()
+    }
+
+
+@torch.enable_grad()
+def _quantized(layers: dict[Panel, Tunable]) -> dict[str, Tensor]:
+    return _by_layer({panel: layer.quantized for panel, layer in layers.items()})
 
 
 def _score(
-    loss: BlockLoss, layers: dict[str, Tunable], results: dict[str, QuantizedWeight]
+    loss: BlockLoss, layers: dict[Panel, Tunable], results: dict[Panel, QuantizedWeight]
 ) -> Score:
     """Score `results` as they would be stored, in the layers' own buffers to spare a copy."""
-    for name, layer in layers.items():
-        layer.quantized.detach().copy_(results[name].dequantize())
-    return loss.score({name: layer.quantized for name, layer in layers.items()})
+    for panel, layer in layers.items():
+        layer.quantized.detach().copy_(results[panel].dequantize())
+    return loss.score(_quantized(layers))
 
 
 def _shuffled_batches(block: Block) -> Iterator[int]:

@@ -1,5 +1,7 @@
 from dataclasses import dataclass
 
+import torch
+
 from bitlathe.contracts import Block, LayerSpec, QuantizedWeight
 from bitlathe.hooks import hookimpl
 from bitlathe_gptq import GptqOptions, solver
@@ -27,5 +29,5 @@ class Gptq:
         return results
 
     @hookimpl
-    def bitlathe_estimate_memory(self, layers: list[LayerSpec]) -> int:
-        return solver.estimate_memory(layers)
+    def bitlathe_estimate_memory(self, layers: list[LayerSpec], device: torch.device) -> int:
+        return solver.estimate_memory(layers, device=device)

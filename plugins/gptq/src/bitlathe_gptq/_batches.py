@@ -10,8 +10,9 @@ from bitlathe.contracts import Layer, LayerSpec, Stage
 
 Group = tuple[Layer, ...]
 
-# A constant, not a share of free memory: results must not depend on what else is running.
+# Constants, not shares of free memory: results must not depend on what else is running.
 _BATCH_ELEMENTS = 2**26
+_CUDA_BATCH_ELEMENTS = 2**29
 
 
 def batches(stage: Stage) -> Iterator[list[Group]]:
@@ -21,7 +22,7 @@ def batches(stage: Stage) -> Iterator[list[Group]]:
         alike[tuple((layer.weight.shape, layer.scheme) for layer in group)].append(group)
     for groups in alike.values():
         rows, columns = sum(len(layer.weight) for layer in groups[0]), groups[0][0].weight.shape[1]
-        size = _batch_size(rows, columns)
+        size = _batch_size(rows, columns, groups[0][0].weight.device)
         yield from (groups[start : start + size] for start in range(0, len(groups), size))
 
 
@@ -31,7 +32,9 @@ def stack_weights(groups: list[Group]) -> Tensor:
     return rows.unflatten(0, (len(groups), -1))
 
 
-def estimate_memory(layers: list[LayerSpec], copies: float = 3.5) -> int:
+def estimate_memory(
+    layers: list[LayerSpec], copies: float = 3.5, device: torch.device | None = None
+) -> int:
     """A Hessian and its factor, or the factor and `copies` of the weights, for the worst batch."""
     rows_by_input: Counter[tuple[str, int, bool]] = Counter()
     for layer in layers:
@@ -40,10 +43,11 @@ def estimate_memory(layers: list[LayerSpec], copies: float = 3.5) -> int:
     experts = len({owner for owner, _, is_expert in rows_by_input if is_expert})
     floats = [0.0]
     for (_, columns, is_expert), rows in rows_by_input.items():
-        count = min(experts, _batch_size(rows, columns)) if is_expert else 1
+        count = min(experts, _batch_size(rows, columns, device)) if is_expert else 1
         floats.append(count * columns * max(2 * columns, columns + copies * rows))
     return int(4 * max(floats))
 
 
-def _batch_size(rows: int, columns: int) -> int:
-    return max(1, _BATCH_ELEMENTS // (columns * (rows + columns)))
+def _batch_size(rows: int, columns: int, device: torch.device | None) -> int:
+    elements = _CUDA_BATCH_ELEMENTS if device and device.type == "cuda" else _BATCH_ELEMENTS
+    return max(1, elements // (columns * (rows + columns)))

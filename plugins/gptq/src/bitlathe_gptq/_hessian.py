@@ -1,7 +1,9 @@
 """H = sum of x x^T over tokens, and its single Cholesky factor."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -26,6 +28,11 @@ class Hessian(Statistics):
     def add(self, sample: Sample) -> None:
         self.add_columns(self.columns(sample.inputs, sample), len(sample.inputs))
 
+    @classmethod
+    def stacked_sums(cls, sample: Sample, tokens: Tensor) -> dict[str, Tensor]:
+        columns = cls.columns(sample.inputs, sample)
+        return {"hessian": product(columns, columns), "tokens": tokens}
+
     def add_columns(self, columns: Tensor, tokens: int) -> None:
         for start, stop in _bands(len(columns)):
             product(columns[start:stop], columns[:stop], self.totals["hessian"][start:stop, :stop])
@@ -35,7 +42,7 @@ class Hessian(Statistics):
     def columns(rows: Tensor, sample: Sample) -> Tensor:
         """[tokens, n] as [n, tokens], each token weighted as its router weighs it."""
         weights = sample.token_weights
-        return operand((rows if weights is None else rows * weights[:, None]).T)
+        return operand((rows if weights is None else rows * weights[..., None]).mT)
 
 
 @dataclass(frozen=True)
@@ -54,16 +61,12 @@ class Factor:
     def arrange(self, matrices: Tensor) -> Tensor:
         """[batch, rows, columns] as [batch, columns in `order`, rows]."""
         arranged = matrices.new_empty(len(matrices), matrices.shape[2], matrices.shape[1])
-        for matrix, order, out in zip(matrices, self.order, arranged, strict=True):
-            out[order.argsort()] = matrix.T
+        arranged[_items(self.order), self.order.argsort(1)] = matrices.mT
         return arranged
 
     def restore(self, arranged: Tensor) -> Tensor:
         """The inverse of `arrange`."""
-        matrices = arranged.new_empty(len(arranged), arranged.shape[2], arranged.shape[1])
-        for matrix, order, out in zip(arranged, self.order, matrices, strict=True):
-            out.copy_(matrix[order.argsort()].T)
-        return matrices
+        return arranged[_items(self.order), self.order.argsort(1)].mT.contiguous()
 
     def divide(self, matrices: Tensor) -> Tensor:
         """`matrices` [batch, rows, columns] times the inverse of the damped Hessians."""
@@ -79,54 +82,89 @@ def factorize(
     The damping is shared among the columns as the diagonal to the power of `skew`.
     """
 
-    def one(group: Group) -> tuple[Tensor, Tensor, Tensor]:
-        totals, name = hessians[group].totals, group[0].name
-        hessian, tokens = totals.pop("hessian"), int(totals["tokens"])
-        order = torch.arange(len(hessian), device=hessian.device)
+    def some(groups: Sequence[Group]) -> tuple[Tensor, Tensor, Tensor]:
+        stack = _stacked([hessians[group].totals.pop("hessian") for group in groups])
+        size = stack.shape[1]
+        order = torch.arange(size, device=stack.device).expand(len(stack), size)
         if reorder:
-            order = hessian.diagonal().argsort(descending=True, stable=True)
-        order = order.flip(0)
-        hessian = _permuted(hessian, order)
-        # With fewer tokens than columns, most directions are unseen, not unimportant.
-        least = 1 - tokens / len(hessian)
-        if tokens and least > damp:
-            block.note("fewer calibration tokens than columns, so damping was raised", name)
-        lower, damping = _damped_factor(block, name, hessian, max(damp, least), skew)
-        return order, lower, damping[order.argsort()]
+            order = _diagonals(stack).argsort(dim=1, descending=True, stable=True)
+        order = order.flip(1)
+        stack = _permuted(stack, order)
+        damps = {}
+        for group in groups:
+            name, tokens = group[0].name, int(hessians[group].totals["tokens"])
+            # With fewer tokens than columns, most directions are unseen, not unimportant.
+            damps[name] = max(damp, 1 - tokens / size)
+            if tokens and damps[name] > damp:
+                block.note("fewer calibration tokens than columns, so damping was raised", name)
+        lower, damping = _damped_factors(block, stack, damps, skew)
+        return order, lower, damping.gather(1, order.argsort(1))
 
-    if len(hessians) == 1:  # waiting for another process's factor would save nothing
-        return Factor(*(part[None] for part in one(next(iter(hessians)))))
-    return Factor(*map(torch.stack, zip(*block.map(one, list(hessians)), strict=True)))
+    groups = list(hessians)
+    if len(groups) == 1 or block.processes == 1:  # waiting for another process would save nothing
+        return Factor(*some(groups))
+    step = math.ceil(len(groups) / block.processes)
+    shares = [groups[start : start + step] for start in range(0, len(groups), step)]
+    return Factor(*map(torch.cat, zip(*block.map(some, shares), strict=True)))
 
 
-def _permuted(triangle: Tensor, order: Tensor) -> Tensor:
-    for start, stop in _bands(len(triangle)):
-        triangle[:start, start:stop] = triangle[start:stop, :start].T
-    result = torch.empty_like(triangle)
-    for start, stop in _bands(len(triangle)):
-        torch.index_select(triangle[order[start:stop]], 1, order, out=result[start:stop])
+def _stacked(matrices: list[Tensor]) -> Tensor:
+    """A lone Hessian may be too large to copy."""
+    return torch.stack(matrices) if matrices[1:] else matrices[0][None]
+
+
+def _diagonals(stack: Tensor) -> Tensor:
+    return stack.diagonal(dim1=1, dim2=2)
+
+
+def _items(order: Tensor) -> Tensor:
+    """Beside `order` in an index, it has each matrix of a stack take its own order."""
+    return torch.arange(len(order), device=order.device)[:, None]
+
+
+def _permuted(triangles: Tensor, order: Tensor) -> Tensor:
+    bands = _bands(triangles.shape[1])
+    for start, stop in bands:
+        triangles[:, :start, start:stop] = triangles[:, start:stop, :start].mT
+    result, items = torch.empty_like(triangles), _items(order)
+    for start, stop in bands:
+        rows = triangles[items, order[:, start:stop]]
+        torch.gather(rows, 2, order[:, None].expand_as(rows), out=result[:, start:stop])
     return result
 
 
-def _damped_factor(
-    block: Block, name: str, hessian: Tensor, asked: float, skew: float
+def _damped_factors(
+    block: Block, hessians: Tensor, asked: Mapping[str, float], skew: float
 ) -> tuple[Tensor, Tensor]:
-    diagonal = hessian.diagonal().clone()
-    mean = float(diagonal.mean()) or 1.0
+    """`asked` has each Hessian's damping, by the name of a layer."""
+    diagonals = _diagonals(hessians).clone()
+    means = diagonals.mean(1, keepdim=True)
+    means += means == 0
     # A column that calibration left at zero is coupled to no other, so it is simply rounded.
-    floor = (diagonal == 0) * (0.01 * mean)
-    shares, damp = (diagonal + floor) ** skew, asked
-    while damp < _MOST_DAMPING:
-        damping = floor + damp * mean * (shares / shares.mean())
-        hessian.diagonal().copy_(diagonal + damping)
-        lower, failed = torch.linalg.cholesky_ex(hessian)
+    floors = (diagonals == 0) * (0.01 * means)
+    shares = (diagonals + floors) ** skew
+    shares /= shares.mean(1, keepdim=True)
+    damps = dict(asked)
+    while True:
+        damping = floors + means.new_tensor(list(damps.values()))[:, None] * means * shares
+        _diagonals(hessians).copy_(diagonals + damping)
+        lower, failed = torch.linalg.cholesky_ex(hessians)
         # Rounding can let a singular matrix through, with pivots that are pure noise.
-        if not failed and bool((lower.diagonal().square() > 1e-5 * hessian.diagonal()).all()):
-            if damp != asked:
-                block.note(f"the Hessian was singular, so damping was raised to {damp:g}", name)
-            return lower, damping
-        damp = max(10 * damp, 0.001)
-    raise ModelError(f"The calibration inputs of {name} are too large to sum in float32.")
+        has_pivots = (_diagonals(lower).square() > 1e-5 * _diagonals(hessians)).all(1)
+        singular = list(compress(damps, ((failed != 0) | ~has_pivots).tolist()))
+        if not singular:
+            break
+        del lower
+        for name in singular:
+            damps[name] = max(10 * damps[name], 0.001)
+            if damps[name] >= _MOST_DAMPING:
+                raise ModelError(
+                    f"The calibration inputs of {name} are too large to sum in float32."
+                )
+    for name, damp in damps.items():
+        if damp != asked[name]:
+            block.note(f"the Hessian was singular, so damping was raised to {damp:g}", name)
+    return lower, damping
 
 
 def _bands(size: int) -> list[tuple[int, int]]:

@@ -58,7 +58,8 @@ def _solve_alike(
     scheme, heights = groups[0][0].scheme, [len(layer.weight) for layer in groups[0]]
     regroup = regroup and scheme.group_size != WHOLE_ROW
     grids = _choose_grids(block, groups, targets, factor, regroup)
-    stacked = [Grid.cat([grids[layer.name] for layer in group]) for group in groups]
+    whole = Grid.cat([grids[layer.name] for group in groups for layer in group])
+    stacked = whole.split([sum(heights)] * len(groups))
 
     columns = torch.arange(targets.shape[2], device=targets.device)
     runs = columns // scheme.group_width(len(columns))
@@ -81,15 +82,14 @@ def _solve_alike(
 def _choose_grids(
     block: Block, groups: Sequence[Sequence[Layer]], targets: Tensor, factor: Factor, regroup: bool
 ) -> dict[str, Grid]:
+    importances = factor.lower.diagonal(dim1=1, dim2=2).square()
+    if regroup:  # a group is then a run of columns in the order of their visits
+        targets = targets.gather(2, factor.order.flip(1)[:, None].expand_as(targets))
+        importances = importances.flip(1)
+    else:
+        importances = importances.gather(1, factor.order.argsort(1))
     weights, importance = {}, {}
-    for group, target, order, lower in zip(
-        groups, targets, factor.order, factor.lower, strict=True
-    ):
-        squares = lower.diagonal().square()
-        if regroup:  # a group is then a run of columns in the order of their visits
-            target, squares = target[:, order.flip(0)], squares.flip(0)
-        else:
-            squares = squares[order.argsort()]
+    for group, target, squares in zip(groups, targets, importances, strict=True):
         parts = target.split([len(layer.weight) for layer in group])
         for layer, part in zip(group, parts, strict=True):
             weights[layer.name], importance[layer.name] = part, squares

@@ -37,7 +37,8 @@ class Sweep:
         between = (levels[:-1] + levels[1:]) / 2
         thresholds = targets.new_full((1 << len(between).bit_length(),), torch.inf)
         thresholds[: len(between)] = between
-        offsets = [torch.zeros_like(g.scales) if g.offsets is None else g.offsets for g in grids]
+        nothing = torch.zeros_like(grids[0].scales)
+        offsets = [nothing if grid.offsets is None else grid.offsets for grid in grids]
         return cls(
             errors=targets,
             codes=torch.empty_like(targets, dtype=torch.uint8),

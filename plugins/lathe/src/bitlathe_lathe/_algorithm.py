@@ -1,5 +1,7 @@
 from dataclasses import dataclass
 
+import torch
+
 from bitlathe.contracts import Block, LayerSpec, QuantizedWeight
 from bitlathe.hooks import hookimpl
 from bitlathe_gptq.solver import estimate_memory
@@ -16,5 +18,5 @@ class Lathe:
         return solve_block(block, self.options)
 
     @hookimpl
-    def bitlathe_estimate_memory(self, layers: list[LayerSpec]) -> int:
-        return estimate_memory(layers, copies=5)
+    def bitlathe_estimate_memory(self, layers: list[LayerSpec], device: torch.device) -> int:
+        return estimate_memory(layers, copies=5, device=device)

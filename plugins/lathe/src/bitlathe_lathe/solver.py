@@ -71,6 +71,13 @@ class _Drift(solver.Hessian):
         self.add_columns(columns, len(sample.inputs))
         self.totals[route] = product(self.columns(wanted, sample), columns, self.totals.get(route))
 
+    @classmethod
+    def stacked_sums(cls, sample: Sample, tokens: Tensor) -> dict[str, Tensor]:
+        assert sample.reference_inputs is not None
+        columns = cls.columns(sample.inputs, sample)
+        cross = product(cls.columns(sample.reference_inputs, sample), columns)
+        return {"hessian": product(columns, columns), "tokens": tokens, "by inputs": cross}
+
     def take(self) -> Tensor:
         """The sum as [rows, columns]. The totals are used up."""
         if "by outputs" in self.totals:

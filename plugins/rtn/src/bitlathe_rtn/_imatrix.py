@@ -7,6 +7,7 @@ from torch import Tensor
 from bitlathe.contracts import Block, QuantizedWeight, Sample, Statistics
 from bitlathe.hooks import hookimpl
 from bitlathe.manifest import Options
+from bitlathe_rtn._algorithm import round_to_nearest
 
 # As a share of the mean. A column that calibration left at zero still counts a little.
 _LEAST_IMPORTANCE = 1e-3
@@ -18,6 +19,10 @@ class _Squares(Statistics):
 
     def add(self, sample: Sample) -> None:
         self.totals["squares"] += sample.inputs.float().square().sum(0)
+
+    @classmethod
+    def stacked_sums(cls, sample: Sample, tokens: Tensor) -> dict[str, Tensor]:
+        return {"squares": sample.inputs.float().square().sum(1)}
 
     def importance(self) -> Tensor:
         squares = self.totals["squares"]
@@ -36,9 +41,4 @@ class Imatrix:
             stage.feed(squares)
             for group, own in squares.items():
                 importance |= dict.fromkeys((layer.name for layer in group), own.importance())
-        weights = {name: layer.weight for name, layer in block.layers.items()}
-        grids = block.observe_layers(weights, importance)
-        return {
-            name: QuantizedWeight.nearest(layer.weight, grids[name], layer.scheme)
-            for name, layer in block.layers.items()
-        }
+        return round_to_nearest(block, importance)
