@@ -60,18 +60,24 @@ class Factor:
 
     def arrange(self, matrices: Tensor) -> Tensor:
         """[batch, rows, columns] as [batch, columns in `order`, rows]."""
-        arranged = matrices.new_empty(len(matrices), matrices.shape[2], matrices.shape[1])
-        arranged[_items(self.order), self.order.argsort(1)] = matrices.mT
-        return arranged
+        return matrices.mT.gather(1, self.order[..., None].expand_as(matrices.mT))
 
     def restore(self, arranged: Tensor) -> Tensor:
         """The inverse of `arrange`."""
-        return arranged[_items(self.order), self.order.argsort(1)].mT.contiguous()
+        return take_columns(arranged.mT, self.order.argsort(1))
 
     def divide(self, matrices: Tensor) -> Tensor:
         """`matrices` [batch, rows, columns] times the inverse of the damped Hessians."""
-        half = torch.linalg.solve_triangular(self.lower, self.arrange(matrices), upper=False)
-        return self.restore(torch.linalg.solve_triangular(self.lower.mT, half, upper=True))
+        # From the right and in place, so that nothing is transposed or copied.
+        result = take_columns(matrices, self.order)
+        torch.linalg.solve_triangular(self.lower.mT, result, upper=True, left=False, out=result)
+        torch.linalg.solve_triangular(self.lower, result, upper=False, left=False, out=result)
+        return take_columns(result, self.order.argsort(1))
+
+
+def take_columns(matrices: Tensor, order: Tensor) -> Tensor:
+    """Each of a batch of matrices, with its columns in its own order."""
+    return matrices.gather(2, order[:, None].expand_as(matrices))
 
 
 def factorize(
@@ -117,16 +123,12 @@ def _diagonals(stack: Tensor) -> Tensor:
     return stack.diagonal(dim1=1, dim2=2)
 
 
-def _items(order: Tensor) -> Tensor:
-    """Beside `order` in an index, it has each matrix of a stack take its own order."""
-    return torch.arange(len(order), device=order.device)[:, None]
-
-
 def _permuted(triangles: Tensor, order: Tensor) -> Tensor:
     bands = _bands(triangles.shape[1])
     for start, stop in bands:
         triangles[:, :start, start:stop] = triangles[:, start:stop, :start].mT
-    result, items = torch.empty_like(triangles), _items(order)
+    result = torch.empty_like(triangles)
+    items = torch.arange(len(order), device=order.device)[:, None]
     for start, stop in bands:
         rows = triangles[items, order[:, start:stop]]
         torch.gather(rows, 2, order[:, None].expand_as(rows), out=result[:, start:stop])

@@ -18,7 +18,7 @@ from torch import Tensor
 from bitlathe.contracts import Block, Grid, Layer, QuantizedWeight, Scheme
 from bitlathe.manifest import WHOLE_ROW
 from bitlathe_gptq._batches import Group
-from bitlathe_gptq._hessian import Factor
+from bitlathe_gptq._hessian import Factor, take_columns
 from bitlathe_gptq._kernels import choose_kernel
 from bitlathe_gptq._sweep import Sweep
 
@@ -84,7 +84,7 @@ def _choose_grids(
 ) -> dict[str, Grid]:
     importances = factor.lower.diagonal(dim1=1, dim2=2).square()
     if regroup:  # a group is then a run of columns in the order of their visits
-        targets = targets.gather(2, factor.order.flip(1)[:, None].expand_as(targets))
+        targets = take_columns(targets, factor.order.flip(1))
         importances = importances.flip(1)
     else:
         importances = importances.gather(1, factor.order.argsort(1))

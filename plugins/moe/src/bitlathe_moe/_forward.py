@@ -38,12 +38,22 @@ def run_experts(
         for expert, call in enumerate(calls)
     ]
     del routed, states
-    outputs = torch.cat([output for (output,) in layout.run_layers(calls)])
+    outputs: Sequence[Tensor] = [output for (output,) in layout.run_layers(calls)]
     if getattr(experts, "has_post_expert_norm", False):
-        outputs = experts._apply_post_expert_norm(outputs, choices[by_expert])
-    # Summing each token's choices in a fixed order gives the same bits every time, on a GPU too.
-    weighted = (outputs * weights[:, None]).index_select(0, by_expert.argsort())
+        normed = experts._apply_post_expert_norm(torch.cat(list(outputs)), choices[by_expert])
+        outputs = normed.split(counts)
+    if hidden_states.is_cpu:
+        result = torch.zeros_like(hidden_states)
+        for own in zip(outputs, tokens.split(counts), weights.split(counts), strict=True):
+            _add_expert(result, *own)
+        return result
+    # Summing each token's choices in a fixed order gives the same bits every time on a GPU.
+    weighted = (torch.cat(list(outputs)) * weights[:, None]).index_select(0, by_expert.argsort())
     return weighted.unflatten(0, top_k_index.shape).sum(1).to(hidden_states.dtype)
+
+
+def _add_expert(result: Tensor, outputs: Tensor, tokens: Tensor, weights: Tensor) -> None:
+    result.index_add_(0, tokens, (outputs * weights[:, None]).to(result.dtype))
 
 
 def _as_multiplied(states: Tensor) -> Tensor:
