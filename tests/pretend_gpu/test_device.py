@@ -10,6 +10,7 @@ from outputs import Recorder, divergence, edit_tensors
 
 import bitlathe
 from bitlathe._checkpoint.blocks import StoredBlocks
+from bitlathe._engine.stream import Stream
 from bitlathe._plugins.discovery import Catalog
 from bitlathe_compressed_tensors._types import PRESETS
 from bitlathe_gguf._types import BLOCK_TYPES
@@ -109,6 +110,33 @@ def test_a_block_is_written_beside_the_next_ones_work(llama, run, monkeypatch):
     monkeypatch.setattr(StoredBlocks, "write", late)
     run(llama, device="cuda", listeners=[Spy(), heard := Recorder()])
     assert heard.resumed == [False, False]
+
+
+def test_the_writing_thread_gets_nothing_from_the_card(saved, run, monkeypatch):
+    results, write = [], StoredBlocks.write
+    monkeypatch.setattr(StoredBlocks, "write", lambda *a: results.append(a[1]) or write(*a))
+    run(saved("qwen3_moe"), algo="gptq", steps="smoothquant", scheme="FP8", device="cuda")
+    for own in results:
+        codes, scales = [w.codes for w in own.weights.values()], [s for _, s in own.rescalings]
+        tensors = [*codes, *scales, *own.floats.values(), *own.ranges.values()]
+        assert own.floats and own.ranges and not any(tensor.is_cuda for tensor in tensors)
+
+
+def test_a_failed_start_leaves_nothing_on_the_card(card, saved, run, monkeypatch):
+    class Meter:
+        @bitlathe.hooks.hookimpl(tryfirst=True)
+        def bitlathe_quantize_block(self):
+            live.append(card.live)
+
+    def fail_once(stream):
+        monkeypatch.setattr(Stream, "start", start)
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    source, start = saved(vocab_size=32_000), Stream.start
+    monkeypatch.setattr(Stream, "start", fail_once)
+    before, live = card.live, []
+    run(source, algo="gptq", device="cuda", listeners=[Meter()], **DATA)
+    assert max(live) - before < 32_000 * 64 * 4
 
 
 def test_it_shrinks_the_batch_when_memory_runs_out(card, llama, run):

@@ -57,6 +57,12 @@ class Staging:
         for key, slot in contents.extracted.items():
             self._write_part(key, slot.view({**wholes, **changed}[slot.parameter]))
 
+    def float_parameters(self, unit: str) -> set[str]:
+        """Those of which `write_floats` stores some part."""
+        contents = self.target.units[unit]
+        copied = {name for key in contents.copied for name in self._parameters.get(key, ())}
+        return copied | {slot.parameter for slot in contents.extracted.values()}
+
     def read_weights(self, unit: str) -> dict[str, QuantizedWeight]:
         weights = {}
         for layer in self.target.units[unit].packed:

@@ -156,10 +156,13 @@ class Writer:
         return result
 
     def _start_writing(self, result: BlockResult) -> None:
+        """The thread gets nothing that lies on the device, which the next block needs."""
         weights = {name: _start_fetching(weight) for name, weight in result.weights.items()}
+        stored = {n for own in self._blocks.stagings for n in own.float_parameters(result.name)}
+        floats = {name: own.cpu() for name, own in result.floats.items() if name in stored}
         torch.accelerator.synchronize(self._targets[0].plan.device)
         write = torch.no_grad()(self._blocks.write)
-        self._written = self._thread.submit(write, replace(result, weights=weights))
+        self._written = self._thread.submit(write, replace(result, weights=weights, floats=floats))
 
     def _wait(self) -> None:
         if self._is_writing:

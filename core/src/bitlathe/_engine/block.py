@@ -30,7 +30,7 @@ from bitlathe.contracts import (
     Stage,
     Statistics,
 )
-from bitlathe.contracts._panels import find_panels, lone_panel
+from bitlathe.contracts._panels import find_panels, lone_panel, most_at_once
 from bitlathe.errors import PluginError
 
 _ALL_LINKS = LinkFilter()
@@ -96,12 +96,8 @@ class LoadedBlock(Block):
 
     @property
     def calibration(self) -> Calibration:
-        """With all that `use` was given. That waits until here, to be dequantized in panels."""
-        weights, self._newly_used = self._newly_used, {}
-        for panel in self._panels_of(weights, weights):
-            whole = panel.join(weights).dequantize().to(self.device)
-            for name, weight in panel.split(whole).items():
-                self._calibration.change(name, weight)
+        """With all that `use` has been given."""
+        self._apply_used()
         return self._calibration
 
     @contextmanager
@@ -139,7 +135,9 @@ class LoadedBlock(Block):
         self, weights: Mapping[str, Tensor], importance: Mapping[str, Tensor] | None
     ) -> dict[str, Grid]:
         (observer,) = self._plugins.of_kind("observer")
-        if "panels" in observer.manifest.features:
+        widths = {name: layer.weight.shape[1] for name, layer in self.layers.items()}
+        are_whole = all(weight.shape[1] == widths[name] for name, weight in weights.items())
+        if are_whole and "panels" in observer.manifest.features:
             panels = self._panels_of(weights, weights)
         else:
             panels = [lone_panel(name, self.layers[name].scheme, self.limits) for name in weights]
@@ -188,6 +186,10 @@ class LoadedBlock(Block):
             raise KeyError(f"{name} is not one of the layers to quantize")
         if self._calibration.has_data and self._used.get(name) is not weight:
             self._used[name] = self._newly_used[name] = weight
+            # Small experts wait until they are needed, to be dequantized in panels.
+            spec = self._visit.runner.layout.layers[name]
+            if most_at_once(spec, self.device, spec.size) == 1:
+                self._apply_used()
 
     def adjust(self, name: str, vector: Tensor) -> None:
         if vector.shape != self.vectors[name].shape:
@@ -223,6 +225,13 @@ class LoadedBlock(Block):
             for message, layers in notes.items():
                 merged[message] |= dict.fromkeys(layers)
         return {message: list(layers) for message, layers in merged.items()}
+
+    def _apply_used(self) -> None:
+        weights, self._newly_used = self._newly_used, {}
+        for panel in self._panels_of(weights, weights) if weights else ():
+            whole = panel.join(weights).dequantize().to(self.device)
+            for name, weight in panel.split(whole).items():
+                self._calibration.change(name, weight)
 
     def _panels_of(self, names: Collection[str], values: Mapping[str, Any] | None) -> list[Panel]:
         schemes = {spec: scheme for spec, scheme in self._schemes.items() if spec.name in names}

@@ -38,7 +38,10 @@ def free_memory(device: torch.device) -> int:
     if device.type == "mps":
         return max(torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory(), 0)
     backend: Any = getattr(torch, device.type, None)
-    return backend.mem_get_info(device)[0] if hasattr(backend, "mem_get_info") else 0
+    if not hasattr(backend, "mem_get_info"):
+        return 0
+    backend.empty_cache()  # what an earlier run of this process left counts as used
+    return int(backend.mem_get_info(device)[0])
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:

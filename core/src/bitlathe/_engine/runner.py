@@ -75,6 +75,7 @@ class Runner(ExitStack):
         buffers = skeleton.named_buffers(remove_duplicate=False)
         assign(skeleton, {name: b.to(self.device) for name, b in buffers if not b.is_meta})
         empty = assign(skeleton, self._on_device(self._read(None)))
+        self.callback(assign, skeleton, empty)  # a run that fails here may start again
         streams = [Stream(skeleton, batches, self.store, self.device) for _ in range(count)]
         for stream in streams:
             self.callback(stream.close)

@@ -124,7 +124,10 @@ class Block(ABC):
 
     @abstractmethod
     def use(self, name: str, weight: QuantizedWeight) -> None:
-        """Let later stages see this result. If it is final, no forward work is repeated."""
+        """Let later stages see this result. If it is final, no forward work is repeated.
+
+        Do not change its tensors afterwards.
+        """
 
     @abstractmethod
     def adjust(self, name: str, vector: Tensor) -> None:

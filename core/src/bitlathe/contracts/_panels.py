@@ -70,7 +70,7 @@ def find_panels(
     alike = defaultdict(list)
     for spec, scheme in schemes.items():
         most = most_at_once(spec, device, spec.size) if _ends_evenly(spec, scheme, limits) else 1
-        form = _form(values.get(spec.name), scheme) if values and most > 1 else None
+        form = None if values is None or most == 1 else _form(values.get(spec.name), scheme)
         alike[spec.shape, scheme, most, form if most > 1 else spec.name].append(spec.name)
     return [
         _panel(tuple(names[start : start + most]), columns, scheme, limits)

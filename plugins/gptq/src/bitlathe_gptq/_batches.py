@@ -36,6 +36,7 @@ def estimate_memory(
     layers: list[LayerSpec], copies: float = 3.5, device: torch.device | None = None
 ) -> int:
     """A Hessian and its factor, or the factor and `copies` of the weights, for the worst batch."""
+    device = device or torch.accelerator.current_accelerator(check_available=True)
     rows_by_input: Counter[tuple[str, int, bool]] = Counter()
     for layer in layers:
         owner = layer.name.rpartition(".")[0] if layer.is_expert else layer.fused_into

@@ -68,10 +68,10 @@ class Factor:
 
     def divide(self, matrices: Tensor) -> Tensor:
         """`matrices` [batch, rows, columns] times the inverse of the damped Hessians."""
-        # From the right and in place, so that nothing is transposed or copied.
+        # From the right, so that nothing is transposed.
         result = take_columns(matrices, self.order)
-        torch.linalg.solve_triangular(self.lower.mT, result, upper=True, left=False, out=result)
-        torch.linalg.solve_triangular(self.lower, result, upper=False, left=False, out=result)
+        result = torch.linalg.solve_triangular(self.lower.mT, result, upper=True, left=False)
+        result = torch.linalg.solve_triangular(self.lower, result, upper=False, left=False)
         return take_columns(result, self.order.argsort(1))
 
 
