@@ -23,6 +23,9 @@ _CASED_WORDS_WITH_ENDINGS = _CASED_WORDS.replace("|", f"{_ENDING}|")
 _SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 # llama.cpp refuses a file without merges. This one never applies: no byte is spelt so.
 _IDLE_MERGE = "\N{SNOWMAN} \N{SNOWMAN}"
+_PHI3 = re.compile("(phi)-?3", re.IGNORECASE)
+# Without these, a file of that name fails to load.
+_PHI3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
 # llama.cpp has its ways of splitting text built in, and knows them by name.
 SPLITTERS = {
     ("ByteLevel",): "gpt-2",
@@ -78,6 +81,13 @@ class Vocabulary:
         numbers = 4 * len(self._tokens) * (1 + self._is_sentencepiece)
         template = 2 * len(json.dumps(self._tokenizer.chat_template))
         return sum(8 + len(text.encode()) for text in texts) + numbers + template
+
+    def model_name(self, source: str) -> str:
+        """llama.cpp drops the spaces after special tokens if a model's name says Phi-3."""
+        strips = any(token["rstrip"] for token in self._layout["added_tokens"])
+        if strips and set(self._tokens) >= _PHI3_TOKENS:
+            return source if _PHI3.search(source) else f"{source} (Phi-3)"
+        return _PHI3.sub(r"\1 3", source)
 
     def _merges(self) -> list[list[str]]:
         return [m.split(" ") if isinstance(m, str) else m for m in self._layout["model"]["merges"]]

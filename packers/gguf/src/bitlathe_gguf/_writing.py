@@ -121,7 +121,7 @@ def write(
     config = language_config(plan.layout)
     entries = list_entries(plan, tensors.specs(), rounds_tables)
     writer = gguf.GGUFWriter(path, ARCHITECTURES[config.model_type].name)
-    writer.add_name(Path(plan.model).name)
+    writer.add_name(vocabulary.model_name(Path(plan.model).name))
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_file_type(_file_type(plan))
     writer.add_array(ROUNDED_KEY, [name for name, e in entries.items() if e.is_rounded_here])
