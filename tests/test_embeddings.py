@@ -184,6 +184,9 @@ def test_the_summary_names_the_flag_for_large_float_embeddings(llama, saved, run
     assert advice in "".join(capsys.readouterr())
     assert bitlathe.plan(llama, format="mlx").size_advice is None
     assert "packs them." in bitlathe.plan(llama, format="mlx", embedding_bits=16).size_advice
+    tied = bitlathe.plan(saved(tie_word_embeddings=True), format="compressed_tensors")
+    assert tied.size_advice.endswith("with --format gguf or mlx.")
+    assert "--lm-head" in bitlathe.plan(llama, format="mlx", lm_head=False).size_advice
     assert bitlathe.plan(saved(intermediate_size=4096)).size_advice is None
 
 

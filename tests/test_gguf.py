@@ -13,7 +13,7 @@ import tiny
 import torch
 import transformers
 from readers import gguf_file, llama_cpp, llama_cpp_error
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import bitlathe
 from bitlathe.errors import ModelError, RecipeError
@@ -195,7 +195,7 @@ def test_llama_cpp_gives_our_tokens(splitter, run, tmp_path):
     [
         ("gpt2", {}, "model type gpt2"),
         ("gpt_oss", {}, "model type gpt_oss"),
-        ("llama", {"bits": 3}, "3-bit"),
+        ("llama", {"bits": 3}, "3-bit.*Use --scheme Q3_K"),
         ("llama", {"asym": True}, "asymmetric"),
         ("llama", {"group_size": 64}, "groups of 64"),
     ],
@@ -203,6 +203,30 @@ def test_llama_cpp_gives_our_tokens(splitter, run, tmp_path):
 def test_the_plan_refuses_what_it_cannot_hold(family, options, words, saved):
     with pytest.raises(RecipeError, match=f"gguf cannot hold.*{words}"):
         bitlathe.plan(saved(family), format="gguf", **options)
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(("name", "strips"), [("my-Phi3-student", False), ("tuned", True)])
+def test_the_folders_name_does_not_change_the_tokens(name, strips, run, tmp_path):
+    source = save(tmp_path / name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    needed = ["<unk>", "<s>", "</s>", "<|endoftext|>"] * strips
+    tokenizer.add_tokens([*needed, AddedToken("<|user|>", rstrip=strips)], special_tokens=True)
+    tokenizer.save_pretrained(source)
+    path, text = run(source, format="gguf").output / "model.gguf", "<|user|>\n a lathe"
+    words = ["llama-tokenize", "-m", path, "-p", text, "--ids", "--log-disable"]
+    assert json.loads(subprocess.check_output(words)) == tokenizer(text).input_ids
+
+
+def test_a_float_scheme_quantizes_nothing(llama, run, tmp_path):
+    with pytest.raises(RecipeError, match="F16 is float"):
+        bitlathe.plan(llama, scheme="F16", bits=4)
+    with pytest.raises(RecipeError, match="Nothing is quantized"):
+        bitlathe.plan(llama, scheme="F16", format="gguf,mlx")
+    with pytest.raises(RecipeError, match="Nothing is quantized"):
+        bitlathe.convert(run(llama, scheme="F16").output, tmp_path / "other", format="mlx")
+    with pytest.raises(RecipeError, match="gguf cannot hold a quantized KV cache"):
+        bitlathe.plan(llama, scheme="Q4_0", kv_cache="fp8")
 
 
 def test_an_unknown_tokenizer_and_a_cut_file(run, tmp_path):

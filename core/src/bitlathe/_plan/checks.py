@@ -15,9 +15,22 @@ def require_format_fits(plan: Plan, packer: Plugin, catalog: Catalog) -> None:
     capabilities = packer.capabilities(plan.recipe.options)
     if lack := _lack(plan, capabilities):
         able = able_formats(plan, catalog)
-        remedy = f"Use --format {' or '.join(able)}." if able else "No installed format can."
+        remedy = f"Use --format {' or '.join(able)}." if able else "No format holds all of this."
+        if mixes := _mixes_of_width(plan, packer):
+            remedy = f"Use --scheme {' or '.join(mixes)}."
         raise RecipeError(f"The format {packer.name} cannot hold {lack}. {remedy}")
+    if not (plan.quantized or plan.recipe.kv_cache or plan.recipe.mix in packer.manifest.presets):
+        raise RecipeError(f"Nothing is quantized, so the format {packer.name} has nothing to hold.")
     _require_groups_divide(plan, packer)
+
+
+def _mixes_of_width(plan: Plan, packer: Plugin) -> list[str]:
+    """Those with the bits that were asked for, if the format has that width only in mixes."""
+    able = packer.capabilities(plan.recipe.options).narrowed_to(INTEGERS.name)
+    if plan.recipe.number_type or not able or plan.recipe.bits in able.bits:
+        return []
+    presets = packer.manifest.presets.items()
+    return [name for name, own in presets if own.mix and own.bits == plan.recipe.bits]
 
 
 def _require_groups_divide(plan: Plan, packer: Plugin) -> None:

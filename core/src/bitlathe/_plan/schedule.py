@@ -194,8 +194,8 @@ def _remarks(request: Request, model: Model, plugins: Plugins) -> list[str]:
     if model.is_untied:
         head = model.count(model.layout.head) * model.dtype.itemsize
         notes.append(
-            "A step unties the output layer from the embeddings. In float, that makes the file "
-            f"{filesize.decimal(head)} larger; --lm-head quantizes it."
+            "A step unties the output layer from the embeddings. That makes the file "
+            f"{filesize.decimal(head)} larger, or less if that layer is quantized (--lm-head)."
         )
     described = {spec.weight.parameter for spec in model.layout.layers.values()}
     in_blocks = [name for block in model.layout.blocks for name in model.contents[block]]

@@ -17,7 +17,7 @@ from bitlathe._support.text import some
 from bitlathe.contracts import LayerSpec, Layout, Plan, PlannedLayer, Recipe, Rule, Scheme
 from bitlathe.contracts._recipe import scheme_fields
 from bitlathe.errors import RecipeError
-from bitlathe.manifest import INTEGERS, WHOLE_ROW, Capabilities
+from bitlathe.manifest import FLOAT_BITS, INTEGERS, WHOLE_ROW, Capabilities
 
 GROUP_SIZES = (32, 64, 128)
 """The usual ones. With no size given, the largest that fits is taken."""
@@ -125,18 +125,21 @@ def _decide_tables(
         is_spared = head_rule and not head_rule.quantize and not recipe.embedding_bits
         if not rule and (head in matching.singled_out or is_spared):
             rule = head_rule
+        if recipe.lm_head and recipe.embedding_bits == FLOAT_BITS:
+            raise RecipeError("The head is tied: give only one of --lm-head and --embedding-bits.")
         is_wanted = is_wanted or recipe.lm_head
         decided[head] = PlannedLayer(head, None, head.float_reason or "")
     elif head and is_wanted and not (head.float_reason or head_rule):
         decided[head] = PlannedLayer(head, _scheme(base, None), "the output layer")
 
+    why_float = "--embedding-bits 16" if recipe.embedding_bits else "not among the recipe's targets"
     if rule.quantize if rule else is_wanted:
         if rule:
             require_fit_for_embeddings(rule, layout)
         reason = "the embeddings and the output layer" if layout.is_tied else "the embeddings"
         decided[table] = PlannedLayer(table, _scheme(base, rule), reason, rule)
     elif capabilities.embeddings == "packed":
-        decided[table] = PlannedLayer(table, None, _cite(rule) if rule else "--embedding-bits 16")
+        decided[table] = PlannedLayer(table, None, _cite(rule) if rule else why_float)
     return decided
 
 
@@ -147,7 +150,8 @@ def _decide(recipe: Recipe, layout: Layout, spec: LayerSpec, matching: _Matching
         return PlannedLayer(spec, None, spec.float_reason or _cite(rule))
     if spec.float_reason:
         if (singled_out and not spec.block) or (is_head and recipe.lm_head):
-            raise RecipeError(f"{spec.name} cannot be quantized: it is {spec.float_reason}.")
+            way = " --embedding-bits quantizes both." if is_head and layout.is_tied else ""
+            raise RecipeError(f"{spec.name} cannot be quantized: it is {spec.float_reason}.{way}")
         if not singled_out:
             return PlannedLayer(spec, None, spec.float_reason)
     elif is_head and not (rule or recipe.lm_head):

@@ -20,7 +20,7 @@ def with_embeddings(layout: Layout) -> Layout:
 def packs_tables(recipe: Recipe, capabilities: Capabilities) -> bool:
     """Whether the tables are quantized where no rule names them."""
     if recipe.embedding_bits is None:
-        return capabilities.embeddings == "packed"
+        return capabilities.embeddings == "packed" and recipe.quantize_unmatched
     return recipe.embedding_bits != FLOAT_BITS
 
 

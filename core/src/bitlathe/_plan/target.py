@@ -164,10 +164,14 @@ def _size_advice(target: Target, model: Model, catalog: Catalog) -> str | None:
     size = plan.output_bytes - rest
     if size < plan.output_bytes / 4 or size < 2 * layout.embeddings.size:
         return None
-    able = [p.name for p in catalog.working("packer") if p.capabilities({}).embeddings != "float"]
+    share = f"Float embeddings are {size / plan.output_bytes:.0%} of that size."
+    if plan.embedding_scheme:
+        return f"{share} --lm-head packs those of the output layer."
+    # Where a format packs them only on request, runtimes are not known to load them tied.
+    kinds = {"packed"} if layout.is_tied else {"packed", "on request"}
+    able = [p.name for p in catalog.working("packer") if p.capabilities({}).embeddings in kinds]
     where = "" if target.packer.name in able else f", with --format {' or '.join(able)}"
-    remedy = f" --embedding-bits 8 packs them{where}." if able else ""
-    return f"Float embeddings are {size / plan.output_bytes:.0%} of that size.{remedy}"
+    return f"{share} --embedding-bits 8 packs them{where}." if able else share
 
 
 def _output_bytes(target: Target, specs: Mapping[str, TensorSpec]) -> int:

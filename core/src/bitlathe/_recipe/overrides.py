@@ -25,8 +25,11 @@ def override(stored: Recipe, settings: Settings, presets: Presets) -> dict[str, 
     flags = {name: value for name, value in flags.items() if value is not None}
     fields = dict(stored)
     if settings.scheme:
+        named = _scheme_flags(presets.scheme(settings.scheme), stored)
+        if "bits" not in named and flags.keys() & SCHEME_FIELDS and not settings.layer:
+            raise RecipeError(f"{settings.scheme} is float: it takes no bits, groups or symmetry.")
         # As in auto-round, a flag beside the preset wins.
-        flags = _scheme_flags(presets.scheme(settings.scheme), stored) | flags
+        flags = named | flags
     has_targets = stored.quantize_unmatched or any(rule.quantize for rule in stored.rules)
     if not has_targets and (flags.keys() & SCHEME_FIELDS or settings.has_budget):
         flags.setdefault("quantize_unmatched", True)  # the recipe was for the cache, or for steps

@@ -50,7 +50,8 @@ class Presets:
     def format_for(self, recipe: Recipe, preferred: Plugin) -> Plugin:
         """`preferred`, unless only another format has the recipe's mix, types and activations."""
         candidates = (preferred, *self._packers)
-        return next((p for p in candidates if p.has_kinds_of(recipe)), preferred)
+        owner = next((p for p in candidates if recipe.mix in p.manifest.presets), preferred)
+        return next((p for p in candidates if p.has_kinds_of(recipe)), owner)
 
     def _table(self, field: str) -> dict[str, Any]:
         table: dict[str, Any] = {}
