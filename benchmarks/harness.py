@@ -1,5 +1,6 @@
 """What the benchmarks share: environments, commands and texts."""
 
+import gzip
 import json
 import os
 import subprocess
@@ -50,6 +51,14 @@ def technical_text() -> str:
     from pydoc_data.topics import topics
 
     return "\n".join(topics[name] for name in sorted(topics))
+
+
+def general_text() -> str:
+    """The first rows of bitlathe's built-in corpus, with chats as plain text."""
+    packed = (HERE.parent / "core/src/bitlathe/_data/corpus.jsonl.gz").read_bytes()
+    rows = map(json.loads, gzip.decompress(packed).splitlines()[:100])
+    parts = (row.get("messages") or [{"content": row["text"]}] for row in rows)
+    return "\n\n".join(turn["content"] for turns in parts for turn in turns)
 
 
 def write_windows(path: Path, model: str, text: str, count: int, length: int = 512) -> Path:
