@@ -11,7 +11,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import tiny
-from outputs import Recorder
+from outputs import Recorder, files
 from tiny import BOS, EOS
 
 import bitlathe
@@ -20,7 +20,7 @@ from bitlathe._data.sources import read_rows
 from bitlathe._jobs.evaluate import unseen_sequences
 from bitlathe._recipe.record import read_record
 from bitlathe.contracts import DataSource
-from bitlathe.errors import DataError
+from bitlathe.errors import DataError, RecipeError
 from bitlathe.testing._bench import opened
 
 FAILING = Path(__file__).parent / "failing"
@@ -263,3 +263,32 @@ def test_evaluation_skips_what_calibration_saw(llama, run, encoder):
     assert [batch["input_ids"][0].tolist() for batch in chosen] == rows[8:].tolist()
     with pytest.raises(DataError, match="Calibration used all"):
         bitlathe.evaluate(output, dataset=rows[:8], seqlen=48)
+
+
+def test_a_blend_is_spread_evenly_repeats_and_leaves_the_rest_unseen(llama, run, encoder):
+    rows, heard = tiny.token_rows(10), Recorder()
+    options = {"algo": "gptq", "dataset": rows, "nsamples": 8, "seqlen": 48}
+    output = run(llama, blend=0.25, listeners=[heard], **options).output
+    notices = " ".join(heard.notices)
+    assert "6 sequences of the given rows, and 96 tokens in 2 sequences of the built-in" in notices
+    general = [batch["input_ids"][0] for batch in islice(encoder.sequences(DataSource(), 48), 2)]
+    by_hand = [*rows[:2], general[0], *rows[2:5], general[1], rows[5]]
+    expected = files(run(llama, **options | {"dataset": by_hand}).output)["model.safetensors"]
+    assert files(output)["model.safetensors"] == expected
+    again = run(llama, recipe=output / "bitlathe.json", dataset=rows).output
+    assert files(again)["model.safetensors"] == expected
+    chosen = unseen_sequences(encoder, DataSource(rows), [read_record(output)], 16, 48)
+    assert [batch["input_ids"][0].tolist() for batch in chosen] == rows[6:].tolist()
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"blend": 0.25}, "none is given"),
+        ({"blend": 25, "dataset": ["text"]}, "less than 1"),
+        ({"blend": 0.25, "algo": "rtn"}, "--blend"),
+    ],
+)
+def test_a_blend_that_cannot_be_had_is_refused(options, words, llama):
+    with pytest.raises(RecipeError, match=words):
+        bitlathe.plan(llama, **options)

@@ -18,6 +18,7 @@ from bitlathe._checkpoint.lone_file import LoneFile
 from bitlathe._checkpoint.reader import Checkpoint
 from bitlathe._checkpoint.verify import open_to_run
 from bitlathe._data.batches import Batch, Encoder, count_tokens, digest
+from bitlathe._data.blending import own_count
 from bitlathe._engine.network import Network
 from bitlathe._engine.world import Machine, World
 from bitlathe._jobs.failures import explained_failures
@@ -99,11 +100,9 @@ def unseen_sequences(
         nsamples, seqlen = record.recipe.nsamples, record.recipe.seqlen
         if not (nsamples and seqlen):
             continue
-        if (
-            digest(islice(encoder.sequences(data, seqlen), nsamples))
-            == record.provenance.data_digest
-        ):
-            tokens = record.provenance.calibration_tokens
+        seen = list(islice(encoder.sequences(data, seqlen), own_count(record.recipe)))
+        if digest(seen) == record.provenance.data_digest:
+            tokens = count_tokens(seen)
             # Sequences of another length hold another number of BOS tokens; err on the safe side.
             used = max(used, math.ceil(tokens / (length - (length != seqlen))))
     if not (chosen := list(islice(encoder.sequences(data, length), used, used + count))):

@@ -14,6 +14,7 @@ from bitlathe import hooks
 from bitlathe._checkpoint.folder import require_disk_space
 from bitlathe._checkpoint.writer import Destination, Writer
 from bitlathe._data.batches import Batch, Encoder, count_tokens, digest, stack
+from bitlathe._data.blending import interleave, own_count
 from bitlathe._data.sources import read_rows
 from bitlathe._engine.allocation import allocate
 from bitlathe._engine.device import choose_device, free_memory
@@ -66,12 +67,11 @@ def quantize(
         # Claim the output folder, fetch the data and the weights, and take up an earlier attempt.
         exits.enter_context(explained_failures(folder, _SAVING if request.needs_data else None))
         writer = exits.enter_context(Writer(destination, model, schedule.targets, world.on_leader))
-        sequences = (
-            _calibration(request.data, recipe, model, plugins, world) if request.needs_data else []
-        )
+        own, general = _calibration(request, recipe, model, plugins, world)
+        sequences = interleave(own, general)
         writer.require_space(schedule.spilled_bytes)
         _download(model.files)
-        rules = writer.begin(_provenance(request, schedule, model, sequences, plugins, world))
+        rules = writer.begin(_provenance(request, schedule, model, own, general, plugins, world))
         writer.require_space(schedule.spilled_bytes)  # again, as stale blocks may have gone
         # The other processes may be on machines that cannot see the output.
         spill = (
@@ -129,21 +129,29 @@ def _resources(request: Request, world: World) -> Resources:
 
 
 def _calibration(
-    data: DataSource, recipe: Recipe, model: Model, plugins: Plugins, world: World
-) -> list[Batch]:
+    request: Request, recipe: Recipe, model: Model, plugins: Plugins, world: World
+) -> tuple[list[Batch], list[Batch]]:
+    """The sequences of the run's data, and any of the corpus that are blended in."""
+    if not request.needs_data:
+        return [], []
     assert recipe.nsamples and recipe.seqlen
-    everything = Encoder(model, plugins).sequences(data, recipe.seqlen)
-    sequences = list(islice(everything, recipe.nsamples))
-    tokens = count_tokens(sequences)
-    plugins.notice(f"Calibrating on {tokens:,} tokens in {len(sequences)} sequences of {data}.")
-    if len(sequences) < world.size:
+    data, encoder, count = request.data, Encoder(model, plugins), own_count(recipe)
+    own = list(islice(encoder.sequences(data, recipe.seqlen), count))
+    general = list(islice(encoder.sequences(DataSource(), recipe.seqlen), recipe.nsamples - count))
+    amounts = [
+        f"{count_tokens(part):,} tokens in {len(part)} sequences of {source}"
+        for part, source in ((own, data), (general, DataSource()))
+        if part
+    ]
+    plugins.notice(f"Calibrating on {', and '.join(amounts)}.")
+    if len(own + general) < world.size:
         raise DataError(f"{world.size} processes need at least as many sequences.")
-    if len(sequences) < recipe.nsamples:
+    if len(own + general) < recipe.nsamples:
         plugins.notice(
             f"That is all there is, and less than the {recipe.nsamples} x {recipe.seqlen} asked "
             "for. More text would give a better result."
         )
-    return sequences
+    return own, general
 
 
 def _download(files: ModelFiles) -> None:
@@ -155,7 +163,8 @@ def _provenance(
     request: Request,
     schedule: Schedule,
     model: Model,
-    sequences: list[Batch],
+    own: list[Batch],
+    general: list[Batch],
     plugins: Plugins,
     world: World,
 ) -> Provenance:
@@ -163,8 +172,8 @@ def _provenance(
     provenance = Provenance(
         source=model.files.name,
         revision=model.files.revision(),
-        data_digest=digest(sequences) if sequences else None,
-        calibration_tokens=count_tokens(sequences),
+        data_digest=digest(own) if own else None,
+        calibration_tokens=count_tokens(own + general),
         budget=schedule.budget.text if schedule.budget else None,
         device=world.device.type,
         versions=installed_versions([*plugins.selected, *request.packers, *others]),

@@ -177,6 +177,8 @@ def _size_calibration(
         if recipe.seqlen:
             notes.append(f"The recipe's seqlen is cut to the model's limit of {longest}.")
         sizes["seqlen"] = longest
+    if recipe.blend and not recipe.dataset:
+        raise RecipeError("--blend mixes the built-in corpus into a --dataset, and none is given.")
     if (count := resources.processes) > 1:
         each = math.ceil(sizes["batch_size"] / count)
         notes.append(f"{count} processes share the samples, each with {each} of every batch.")

@@ -43,7 +43,7 @@ from bitlathe.errors import RecipeError
 
 _CALIBRATION_FLAGS = (
     *DATASET_FIELDS,
-    *("nsamples", "seqlen", "batch_size", "offload_activations", "effort", "max_memory"),
+    *("blend", "nsamples", "seqlen", "batch_size", "offload_activations", "effort", "max_memory"),
 )
 _WEIGHT_FLAGS = {
     *("recipe", "algo", "observer", "start", "step", "steps", "effort", "scheme", "bits"),

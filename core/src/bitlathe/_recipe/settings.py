@@ -86,6 +86,9 @@ class Settings(Options):
     dataset_config: str | None = _flag("Calibration", "NAME", "A Hub data set's config.")
     dataset_split: str | None = _flag("Calibration", "NAME", "Its split. Default: train.")
     dataset_column: str | None = _flag("Calibration", "NAME", "The column to read.")
+    blend: float | None = _flag(
+        "Calibration", "SHARE", "Take this share from the built-in corpus. Default: 0."
+    )
     nsamples: int | None = _flag("Calibration", "N", "Sequences. Default: 128 (GPU), 32 (CPU).")
     seqlen: int | None = _flag("Calibration", "N", "Their length. Default: 2048 (GPU), 512 (CPU).")
     batch_size: int | None = _flag("Calibration", "N", "Per pass. Default: 8 (GPU), 1 (CPU).")

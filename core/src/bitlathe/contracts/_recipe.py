@@ -109,6 +109,8 @@ class Recipe(Options):
     dataset_config: str | None = None
     dataset_split: str | None = None
     dataset_column: str | None = None
+    blend: float | None = Field(None, ge=0, lt=1)
+    """The share of the sequences that come from the built-in corpus, beside a data set."""
     nsamples: int | None = Field(None, ge=1)
     seqlen: int | None = Field(None, ge=2)
     batch_size: int | None = Field(None, ge=1)
