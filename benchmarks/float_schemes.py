@@ -43,10 +43,11 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--only", nargs="+", choices=PEERS, default=list(PEERS), metavar="SCHEME")
     parser.add_argument("--recipes", nargs="+", help="llm-compressor's, in place of the usual")
+    parser.add_argument("--nsamples", type=int, default=32)
     args = parser.parse_args()
     work = args.work.resolve()
-    own = work / Path(args.model).name
-    tokens = write_texts(args.model, args.wikitext, own)
+    own = work / f"{Path(args.model).name}-{args.nsamples}"
+    tokens = write_texts(args.model, args.wikitext, own, args.nsamples)
 
     for scheme in args.only:
         peers = dict.fromkeys(args.recipes, 200) if args.recipes else PEERS[scheme]

@@ -13,13 +13,13 @@ import bitlathe
 TEXTS = {"wikitext": "WikiText-2", "technical": "Technical text"}
 
 
-def write_texts(model: str, wikitext: Path, work: Path) -> Path:
+def write_texts(model: str, wikitext: Path, work: Path, nsamples: int = 32) -> Path:
     """Write the token rows to score on, and return the file of those to calibrate on."""
     work.mkdir(parents=True, exist_ok=True)
     valid, test = ((wikitext / f"wikitext2-{part}.txt").read_text() for part in ("valid", "test"))
     write_windows(work / "wikitext.jsonl", model, test, 8)
     write_windows(work / "technical.jsonl", model, technical_text(), 8)
-    return write_windows(work / "calibration.jsonl", model, valid, 32)
+    return write_windows(work / "calibration.jsonl", model, valid, nsamples)
 
 
 class Scorer:
