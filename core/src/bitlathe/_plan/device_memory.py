@@ -14,7 +14,7 @@ from bitlathe.contracts._products import has_bfloat16
 # The rest is for the allocator's gaps, and for libraries' own buffers.
 _USABLE_SHARE = 0.9
 # A batch that is being computed holds this many times what it does while it waits, by stream.
-_IN_FLIGHT = 2.0
+_IN_FLIGHT = 2.4
 
 
 @dataclass(frozen=True)

@@ -95,7 +95,8 @@ def block_needs(
     for block in {tuple(spec.shape for spec in own.schemes): own for own in blocks}.values():
         layers = list(block.schemes)
         sizes = [layer.size for layer in layers] or [0]
-        weights = _FLOAT * model.count(block.name) + sum(sizes) * (2 + _FLOAT * bool(streams))
+        codes = 2 if device.type == "cpu" else 1  # packing takes a second copy, on the CPU
+        weights = _FLOAT * model.count(block.name) + sum(sizes) * (codes + _FLOAT * bool(streams))
         if block.is_table:
             # Only a run of its rows is in float32. The whole is as stored, or in codes and grids.
             ((spec, scheme),) = block.schemes.items()

@@ -19,4 +19,4 @@ class Lathe:
 
     @hookimpl
     def bitlathe_estimate_memory(self, layers: list[LayerSpec], device: torch.device) -> int:
-        return estimate_memory(layers, copies=5, device=device)
+        return estimate_memory(layers, copies=4, device=device)
