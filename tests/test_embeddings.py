@@ -191,11 +191,12 @@ def test_the_summary_names_the_flag_for_large_float_embeddings(llama, saved, run
 
 
 PEAK = """
-import resource, sys, bitlathe, torch
+import sys, bitlathe, torch
 rows = torch.randint(256, (4, 256))
 data = {"dataset": rows, "seqlen": 256, "report_samples": 0}
 bitlathe.quantize(*sys.argv[1:], format="mlx", quiet=True, **data)
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+# Unlike getrusage's, this peak does not start from the parent's.
+print(1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]))
 """
 
 

@@ -123,7 +123,16 @@ def test_every_algorithm_serves_every_scheme(name, algo, family, saved, run):
     model = saved(family, **sizes)
     result = run(model, algo=algo, scheme=name, kv_cache="fp8", force=True, **options, **DATA)
     plain = run(model, scheme=name, kv_cache="fp8", force=True, **DATA)
-    assert divergence(result) < 1.3 * divergence(plain)
+    source = tiny.build(family, **sizes)
+    assert median_divergence(result, source) < 1.3 * median_divergence(plain, source)
+
+
+def median_divergence(result, source):
+    """A tiny mixture sends a few tokens to other experts under any rounding, which sway a mean."""
+    ids = tiny.token_rows(8, 48, seed=5)
+    models = source.eval(), bitlathe.load(result.output, device="cpu")
+    p, q = (model(ids).logits.double().log_softmax(-1) for model in models)
+    return float((p.exp() * (p - q)).sum(-1).median())
 
 
 @pytest.mark.parametrize(("family", "algo"), [("qwen3_moe", "lathe"), ("llava", "rtn")])
