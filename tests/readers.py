@@ -94,6 +94,12 @@ def llama_cpp_error(output, prompt, scratch):
     return theirs.dist(ours) / ours.norm()
 
 
+def logit_error(logits, expected):
+    errors = (logits - expected).norm(dim=-1) / expected.norm(dim=-1)
+    # Readers compute in 16 bits, which can flip a random router's choice for a few tokens.
+    return float(errors.quantile(0.75))
+
+
 class Readers:
     def __init__(self, folder):
         self._folder, self._processes = folder, {}
@@ -141,8 +147,11 @@ class Readers:
         assert process.stdout.readline(), self._log(packages).read_text()[-2000:]
         return json.loads(reply.read_text())
 
-    def fault(self, result, ids=None):
-        """Load the result as its run says to. None if that gives our dequantized model's logits."""
+    def fault(self, result, ids=None, rounding=0.0):
+        """Load the result as its run says to. None if that gives our dequantized model's logits.
+
+        `rounding` is how far the reader's own arithmetic may move them, beyond the usual.
+        """
         ids = tiny.token_rows(2, 24, seed=9) if ids is None else ids
         runtime = transformers_verdict(result)
         reply = self.load(runtime.usage_for(str(result.output)), ids)
@@ -151,12 +160,10 @@ class Readers:
         if reply["missing_keys"]:
             return f"missing keys: {' '.join(reply['missing_keys'])}"
         expected = expected_logits(result.output, ids, runtime)
-        errors = (torch.tensor(reply["logits"]) - expected).norm(dim=-1) / expected.norm(dim=-1)
-        # Readers compute in 16 bits, which can flip a random router's choice for a few tokens.
-        error = errors.quantile(0.75)
+        error = logit_error(torch.tensor(reply["logits"]), expected)
         is_bfloat16 = "bfloat16" in (result.output / "config.json").read_text()
         limit = 0.03 if is_bfloat16 or "gptqmodel" in runtime.usage else 0.01
-        return None if error < limit else f"the logits are off by {error:.4f}"
+        return None if error < limit + rounding else f"the logits are off by {error:.4f}"
 
     def check_verdict(self, result):
         """The result loads if its plan says so, and otherwise fails for the plan's reason."""

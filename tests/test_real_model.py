@@ -4,6 +4,7 @@ from itertools import islice
 
 import torch
 import transformers
+from readers import logit_error
 
 import bitlathe
 from bitlathe._data.batches import Encoder
@@ -20,7 +21,11 @@ def test_smollm2(tmp_path, readers):
     assert len(result.plan.quantized) == 210
     tokenizer = transformers.AutoTokenizer.from_pretrained(result.output)
     ids = torch.tensor([tokenizer("The lathe is a machine tool that turns wood.").input_ids])
-    assert [readers.fault(each, ids) for each in (result, *result.others)] == [None, None]
+    # Over thirty blocks, bfloat16 alone moves the logits about as far as the usual limit allows.
+    model = bitlathe.load(result.output, device="cpu")
+    exact = model(ids).logits
+    rounding = logit_error(model.bfloat16()(ids).logits.float(), exact)
+    assert [readers.fault(each, ids, rounding) for each in (result, *result.others)] == [None] * 2
     assert bitlathe.evaluate(result.output, nsamples=1, device="cpu").kl_divergence < 0.2
 
 
