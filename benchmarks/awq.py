@@ -1,4 +1,4 @@
-"""Our AWQ against auto-round's, both with clipping, at 4 bits in groups of 64.
+"""Our AWQ against auto-round's, each at its defaults, at 4 bits in groups of 64.
 
 python benchmarks/awq.py --wikitext DIR --work DIR [--nsamples N]
 """

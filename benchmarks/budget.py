@@ -51,7 +51,7 @@ def options_for(kind, setting):
             subprocess.run([environment(work, "auto-round"), *words], check=True, cwd=work)
         chosen = json.loads(path.read_text())
     elif not measured.exists():
-        return {"target_bits": setting, "dataset": tokens, "listeners": [Keeper()]}
+        return {"target_bits": setting, "dataset": tokens, "blend": 0, "listeners": [Keeper()]}
     else:
         choices, losses = pickle.loads(measured.read_bytes())
         weights = sum(spec.size for spec, _ in bitlathe.plan(MODEL).quantized)
@@ -64,7 +64,8 @@ def options_for(kind, setting):
 rows, scorer = json.loads(table.read_text()) if table.exists() else {}, Scorer(MODEL, work)
 for point in (point for point in args.only if point not in rows):
     options = {"algo": args.algo, "observer": "mse", "format": "compressed_tensors"}
-    options |= {"dataset": None if args.algo == "rtn" else tokens, **options_for(*point.split())}
+    options |= {} if args.algo == "rtn" else {"dataset": tokens, "blend": 0}
+    options |= options_for(*point.split())
     output = work / f"budget-{args.algo}-out"
     result = bitlathe.quantize(
         MODEL, output, overwrite=True, quiet=True, disable="report", **options

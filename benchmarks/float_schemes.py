@@ -29,7 +29,7 @@ PEERS = {
 def command(work: Path, model: str, tokens: Path, out: Path, scheme: str, recipe: str) -> list[str]:
     if recipe == OURS:
         words = [sys.executable, "-m", "bitlathe", "quantize", model, "-o", out, "--device", "cpu"]
-        words += ["--dataset", tokens, "--scheme", scheme]
+        words += ["--dataset", tokens, "--blend", 0, "--scheme", scheme]
     else:
         script = HERE / "peers" / "run_llm_compressor_scheme.py"
         words = [environment(work, "llm-compressor"), script, model, tokens, out, scheme, recipe]

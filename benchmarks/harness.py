@@ -41,7 +41,7 @@ def command(
     else:
         rows = tokens.read_text().splitlines()
         words = [python, "-m", "bitlathe", "quantize", model, "-o", out, "--dataset", tokens]
-        words += ["--bits", bits, "--group-size", group_size, "--device", DEVICE]
+        words += ["--bits", bits, "--group-size", group_size, "--device", DEVICE, "--blend", 0]
         words += ["--nsamples", len(rows), "--seqlen", len(json.loads(rows[0])["input_ids"])]
     return [*map(str, words), *extra.split()]
 

@@ -96,7 +96,7 @@ def main() -> None:
         budget = ["--format", "gguf", "--target-size", theirs.stat().st_size]
         flags = budget if row == BUDGET else ["--scheme", row]
         own = f"{row}-{bench.tag}"
-        ours, our_seconds = bench.quantize(own, "--dataset", bench.tokens, *flags)
+        ours, our_seconds = bench.quantize(own, "--dataset", bench.tokens, "--blend", "0", *flags)
         figures = []
         for name, path, seconds in ((theirs.stem, theirs, their_seconds), (own, ours, our_seconds)):
             figures.append([path.stat().st_size / 1e6, seconds, *bench.score(name, path)])

@@ -22,7 +22,17 @@ tokens = write_texts(MODEL, args.wikitext, work)
 source = snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
 commands = {
     "mlx_lm": ["mlx_lm", "convert", "--hf-path", source, "-q", "--mlx-path"],
-    "bitlathe": ["bitlathe", "quantize", MODEL, "--format", "mlx", "--dataset", tokens, "-o"],
+    "bitlathe": [
+        "bitlathe",
+        "quantize",
+        MODEL,
+        "--format",
+        "mlx",
+        "--dataset",
+        tokens,
+        "--blend=0",
+        "-o",
+    ],
 }
 costs = {}
 for name, words in commands.items():

@@ -9,6 +9,10 @@ from scoring import TEXTS, Scorer
 
 # (ours, the peers whose best figure counts)
 PAIRS = [
+    ("default 4", ["auto-round 4"]),
+    ("best 4", ["auto-round 4"]),
+    ("best 3", ["auto-round 3"]),
+    ("best 2", ["auto-round alg_ext 2"]),
     ("lathe 4", ["auto-round 4"]),
     ("lathe 3", ["auto-round 3"]),
     ("autoround 4", ["auto-round 4"]),

@@ -22,6 +22,9 @@ MODEL = "HuggingFaceTB/SmolLM2-135M"
 GROUP_SIZE = 64
 TUNED = "--algo autoround --no-amp"
 WARM = f"{TUNED} --warm-start --iters 100"
+BLEND = "--blend 0.25"  # the default, which the other rows turn off
+# It takes twice the sequences. The file has 32, and built-in text makes up the rest.
+BEST = f"--effort best --nsamples 64 {BLEND}"
 
 # The rows of one heat take turns on the CPU. name: (tool, bits, further arguments, rough seconds)
 HEATS = [
@@ -29,6 +32,8 @@ HEATS = [
         "auto-round 4": ("auto-round", 4, "", 800),
         "autoround 4": ("bitlathe", 4, TUNED, 600),
         "lathe 4": ("bitlathe", 4, "--algo lathe", 140),
+        "default 4": ("bitlathe", 4, BLEND, 140),
+        "best 4": ("bitlathe", 4, BEST, 340),
     },
     {
         "llm-compressor 4": ("llm-compressor", 4, "", 210),
@@ -39,6 +44,7 @@ HEATS = [
     {
         "auto-round 3": ("auto-round", 3, "", 1200),
         "lathe 3": ("bitlathe", 3, "--algo lathe", 160),
+        "best 3": ("bitlathe", 3, BEST, 340),
     },
     {
         "auto-round alg_ext 4": ("auto-round", 4, "alg_ext", 1300),
@@ -47,6 +53,7 @@ HEATS = [
     {
         "auto-round alg_ext 2": ("auto-round", 2, "alg_ext", 1300),
         "autoround warm 2": ("bitlathe", 2, WARM, 550),
+        "best 2": ("bitlathe", 2, BEST, 1100),
     },
 ]
 ROWS = [name for heat in HEATS for name in heat]

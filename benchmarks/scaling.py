@@ -42,6 +42,7 @@ for name in args.only:
         model,
         *flags.split(),
         f"--dataset={tokens}",
+        "--blend=0",
         f"--nsamples={count}",
         f"--seqlen={length}",
     ]

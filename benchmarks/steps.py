@@ -57,7 +57,7 @@ def main() -> None:
             options = {"scheme": scheme, "algo": algo, "steps": step.split("+")}
             options |= {"format": "compressed_tensors", "force": True, "disable": "report"}
             if bitlathe.plan(args.model, **options).recipe.nsamples:
-                options |= {"dataset": tokens, "nsamples": SAMPLES}
+                options |= {"dataset": tokens, "blend": 0, "nsamples": SAMPLES}
             bitlathe.quantize(args.model, output, quiet=True, overwrite=True, **options)
             row.write_text(json.dumps(scorer.score(output)))
             shutil.rmtree(output)

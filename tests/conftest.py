@@ -74,6 +74,8 @@ def run(tmp_path):
             options.setdefault("algo", "rtn")
         if options.get("algo") not in ("rtn", "hqq", None):
             options = {"dataset": tiny.token_rows(), "nsamples": 8, "seqlen": 48, **options}
+        if options.get("dataset") is not None and "recipe" not in options:
+            options.setdefault("blend", 0)
         if "report" not in options.get("disable", ()):
             options.setdefault("report_samples", 0)
         output = output or tmp_path / f"out-{next(numbers)}"

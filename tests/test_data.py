@@ -281,6 +281,24 @@ def test_a_blend_is_spread_evenly_repeats_and_leaves_the_rest_unseen(llama, run,
     assert [batch["input_ids"][0].tolist() for batch in chosen] == rows[6:].tolist()
 
 
+def test_the_users_data_is_blended_unless_a_recipe_names_it(own_llama, run):
+    def blend(**options):
+        return bitlathe.plan(own_llama, **options).recipe.blend
+
+    rows = tiny.token_rows()
+    assert (blend(dataset=rows), blend(dataset=rows, blend=0), blend()) == (0.25, None, None)
+    assert blend(recipe=run(own_llama, algo="gptq").output, dataset=rows) is None
+    for path in own_llama.glob("tokenizer*"):
+        path.unlink()
+    plan = bitlathe.plan(own_llama, dataset=rows)
+    assert plan.recipe.blend is None and any("no tokenizer" in note for note in plan.notes)
+
+
+def test_a_blend_makes_up_for_short_data(llama, run):
+    run(llama, algo="gptq", dataset=tiny.token_rows(2), blend=0.25, listeners=[heard := Recorder()])
+    assert "2 sequences of the given rows, and 288 tokens in 6 sequences" in " ".join(heard.notices)
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [

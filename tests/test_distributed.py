@@ -22,10 +22,11 @@ COMMON = {"nsamples": 7, "seqlen": 48, "batch_size": 2, "device": "cpu", "report
 OPTIONS = {
     "gptq": {"algo": "gptq"},
     "lathe": {"algo": "lathe", "lm_head": True},
+    "two-sided": {"algo": "lathe", "two_sided": True},
     "autoround": {"algo": "autoround", "iters": 20, "amp": False},
     "budget": {"algo": "gptq", "target_bits": 4.5},
     "stranger": {"algo": "keeps_best"},
-    "steps": {"algo": "gptq", "steps": ["rotate", "smoothquant", "awq:grid=3", "retune:rounds=1"]},
+    "steps": {"algo": "gptq", "steps": ["rotate", "smoothquant", "awq:grid=3", "distill:batch=3"]},
     "shared scales": {"algo": "gptq", "scheme": "NVFP4", "kv_cache": "fp8_per_head"},
 }
 FAMILIES = ["llama", "qwen3_moe"]
@@ -83,7 +84,7 @@ def torchrun(*words, path=""):
 def common(tmp_path_factory):
     data = tmp_path_factory.mktemp("data") / "rows.jsonl"
     data.write_text("\n".join(map(json.dumps, tiny.token_rows().tolist())))
-    return COMMON | {"dataset": str(data)}
+    return COMMON | {"dataset": str(data), "blend": 0}
 
 
 @pytest.fixture(scope="module")

@@ -18,8 +18,9 @@ DATA = {"dataset": tiny.token_rows(32), "nsamples": 32, "seqlen": 48, "batch_siz
 PEEK = """
 class Plugin(Base):
     @hookimpl
-    def bitlathe_tune_model(self, network, grids):
-        torch.save(next(network.forward(grids)), PATH)
+    def bitlathe_tune_model(self, network):
+        logits = dict(network.forward(range(16), network.floats))
+        torch.save(torch.stack([*logits.values()]), PATH)
 
 MANIFEST = StepManifest(**ABOUT, calibration="inputs", features=GRID_FEATURES)
 """

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("outsiders")
 DATA = {"dataset": tiny.token_rows(64), "nsamples": 64, "seqlen": 48, "batch_size": 16}
 
 
-@pytest.mark.parametrize("name", ["hqq", "codebook", "balance", "distill", "descent", "tiled"])
+@pytest.mark.parametrize("name", ["hqq", "codebook", "balance", "descent", "tiled"])
 def test_it_conforms(name):
     for title, check in checks(name).items():
         if "installed number type" not in title:
@@ -20,7 +20,7 @@ def test_it_conforms(name):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", ["hqq", "balance", "distill", "descent"])
+@pytest.mark.parametrize("name", ["hqq", "balance", "descent"])
 def test_it_serves_every_kind_of_number_type(name):
     (check,) = (check for title, check in checks(name).items() if "installed number type" in title)
     check()
@@ -58,18 +58,3 @@ def test_balancing_helps_where_a_few_inputs_are_large(own_llama, run):
 
     edit_tensors(own_llama, enlarge)
     assert divergence(run(own_llama, steps="balance", **DATA)) < 0.8 * divergence(run(own_llama))
-
-
-@pytest.mark.parametrize("number_type", ["affine", "fp8_tensor"])
-def test_distilling_lowers_the_divergence_on_its_data(number_type, llama, run):
-    options = {"format": "everything", "number_type": number_type}
-    outputs = [
-        run(llama, **options),
-        run(llama, steps="distill:passes=3,lr=1e-3", **options, **DATA),
-    ]
-    for result in outputs:  # or `evaluate` would skip the rows that calibration saw
-        (result.output / "bitlathe.json").unlink()
-    plain, tuned = bitlathe.compare(
-        [result.output for result in outputs], source=llama, dataset=DATA["dataset"], seqlen=48
-    )
-    assert tuned.kl_divergence < plain.kl_divergence

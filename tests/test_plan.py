@@ -47,12 +47,18 @@ def test_defaults_on_a_gpu(llama, monkeypatch):
 def test_effort(llama):
     def chosen(**options):
         recipe = bitlathe.plan(llama, device="cpu", **options).recipe
-        return recipe.algorithm, recipe.nsamples, recipe.options.get("warm_start")
+        extras = [name for name in ("warm_start", "two_sided") if recipe.options.get(name)]
+        return recipe.algorithm, recipe.nsamples, *extras, *(step.name for step in recipe.steps)
 
-    assert chosen(effort="quick") == ("lathe", 8, None)
-    assert chosen(effort="standard") == chosen() == ("lathe", 32, None)
-    assert chosen(effort="best") == ("autoround", 64, True)
-    assert chosen(effort="best", nsamples=5, warm_start=False) == ("autoround", 5, False)
+    assert chosen(effort="quick") == ("lathe", 8)
+    assert chosen(effort="standard") == chosen() == ("lathe", 32)
+    assert chosen(effort="best") == chosen(effort="best", bits=3) == ("lathe", 64, "two_sided")
+    assert chosen(effort="best", bits=2) == ("lathe", 64, "two_sided", "distill")
+    assert chosen(effort="best", bits=2, step="none", two_sided=False) == ("lathe", 64)
+    assert chosen(effort="best", bits=2, algo="autoround") == ("autoround", 64, "warm_start")
+    assert chosen(effort="best", nsamples=5, warm_start=False) == ("autoround", 5)
+    notes = bitlathe.plan(llama, device="cpu", effort="best").notes
+    assert any("takes about 2.4 times as long as the defaults: roughly" in note for note in notes)
 
 
 @pytest.mark.parametrize("format", ["auto_round", "auto_gptq", "compressed_tensors"])

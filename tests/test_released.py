@@ -13,7 +13,10 @@ from readers import ROOT
 from surface import breaks, commands, hook_specs, positions, public_modules, reorderings, surface
 
 import bitlathe
+from bitlathe._checkpoint.workspace import begun_by_another_release
 from bitlathe._cli.habits import translate_flags
+from bitlathe._plugins.discovery import Catalog
+from bitlathe._recipe.merging import make_request
 
 RELEASES = sorted((ROOT / "tests/released").iterdir())
 SURFACE = dict(re.findall(r"^\| `([^`]+)` \| (.*) \|$", (ROOT / "docs/api.md").read_text(), re.M))
@@ -142,6 +145,15 @@ def test_a_released_unfinished_run_resumes(stored):
     )
     assert heard.resumed == [True, False]
     assert torch.equal(tensors(result.output)[name], written)
+
+
+@pytest.mark.parametrize("algorithm", ["autoround", "lathe"])
+def test_a_released_unfinished_run_keeps_its_defaults(algorithm, stored):
+    begun = begun_by_another_release(Path("unfinished")).model_copy(update={"algorithm": algorithm})
+    keywords = {"effort": "best", "bits": 2, "dataset": "rows.jsonl"}
+    recipe = make_request(keywords, Catalog(), begun).recipe
+    assert (recipe.algorithm, recipe.steps, recipe.blend) == (algorithm, (), None)
+    assert not recipe.options.get("two_sided")
 
 
 def test_a_released_gguf_file_and_unfinished_run(tmp_path, monkeypatch):

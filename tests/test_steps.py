@@ -5,7 +5,7 @@ import json
 import pytest
 import tiny
 import torch
-from outputs import Recorder, divergence, files, tensors
+from outputs import Recorder, files, tensors
 from strangers import ALGORITHM
 from test_cli import cli
 
@@ -114,30 +114,24 @@ def test_a_rewrite_may_not_part_tied_weights(step, saved, run):
         run(saved(tie_word_embeddings=True), steps="own")
 
 
-def test_tuning_lowers_the_divergence_and_keeps_the_codes(llama, run):
-    plain, tuned = run(llama, bits=3), run(llama, bits=3, steps="retune:rounds=6", **DATA)
-    assert divergence(tuned) < 0.98 * divergence(plain)
-    before, after = tensors(plain.output), tensors(tuned.output)
-    assert all(after[name].equal(before[name]) != name.endswith(".scales") for name in before)
-
-
 def test_the_network_runs_what_the_checkpoint_holds(step, saved, run):
     step(SCRAMBLE)
     step(
-        "bitlathe_tune_model(self, network, grids): torch.seen = next(network.forward(grids))",
+        "bitlathe_tune_model(self, network): "
+        "torch.seen = dict(network.forward([3], network.floats))",
         name="b",
     )
     options = {"algo": "autoround", "iters": 3, "norm_bias_tuning": True, "lm_head": True}
     output = run(saved("qwen3_moe"), steps=["own", "b"], **options, **DATA).output
-    expected = bitlathe.load(output, device="cpu")(DATA["dataset"][:4]).logits
-    torch.testing.assert_close(vars(torch).pop("seen"), expected, atol=1e-4, rtol=1e-4)
+    expected = bitlathe.load(output, device="cpu")(DATA["dataset"]).logits[3]
+    torch.testing.assert_close(vars(torch).pop("seen")[3], expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("moment", ["a block", "the tuned grids", "a damaged journal"])
 def test_steps_resume_to_the_same_bytes(moment, step, saved, run, tmp_path, monkeypatch):
     step(SHIFT, "none")
     model, output = saved("qwen3_moe"), tmp_path / "out"
-    options = {"algo": "lathe", "steps": ["own", "balance", "retune:rounds=1"], **DATA}
+    options = {"algo": "lathe", "steps": ["own", "balance", "distill:passes=1"], **DATA}
     write, written = Staging.write_weights, []
 
     def crashing(self, unit, weights):
@@ -168,7 +162,8 @@ def test_steps_resume_to_the_same_bytes(moment, step, saved, run, tmp_path, monk
         ),
         ("rewrite_parameter(self): return torch.ones(3)", "must keep its shape"),
         (
-            "tune_model(self, grids): return {k: g.map(lambda t: t[:1]) for k, g in grids.items()}",
+            "tune_model(self, network): network.keep(lambda block: dataclasses.replace("
+            "network.floats(block), scales=dict.fromkeys(network.schemes, torch.ones(1, 1))), 1)",
             "wrong shape",
         ),
         ("tune_model(self): 1 / 0", "ZeroDivisionError"),
@@ -182,8 +177,8 @@ def test_a_wrong_step_is_named(hook, words, step, llama, run):
 
 
 def test_the_command_line(llama):
-    words = ["plan", llama, "--algo", "rtn", "--step", "balance:strength=0.5", "--step", "retune"]
-    assert "Step      balance strength=0.5\nStep      retune rounds=3" in cli(*words).stdout
+    words = ["plan", llama, "--algo", "rtn", "--step", "balance:strength=0.5", "--step", "distill"]
+    assert "Step      balance strength=0.5\nStep      distill passes=2" in cli(*words).stdout
     refusals = {"balance:rounds=1": "rounds", "balance:strength": "a=1,b=2", "nosuch": "No step"}
     for given, cause in refusals.items():
         assert cause in cli("plan", llama, "--step", given).stderr

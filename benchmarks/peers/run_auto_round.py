@@ -14,7 +14,7 @@ with open(tokens) as lines:
 method = {"iters": 200, "enable_alg_ext": "alg_ext" in extras}
 if "awq" in extras:
     sizes = {"nsamples": len(rows), "seqlen": rows[0].shape[1], "batch_size": 1}
-    method = {"alg_configs": [AWQConfig(apply_clip=True, **sizes), "rtn"]}
+    method = {"alg_configs": [AWQConfig(**sizes), "rtn"]}
 AutoRound(
     AutoModelForCausalLM.from_pretrained(source, dtype=DTYPE),
     AutoTokenizer.from_pretrained(source),

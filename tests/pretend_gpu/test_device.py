@@ -61,8 +61,12 @@ def test_each_scheme(scheme, saved, matches_the_cpu):
 
 @pytest.mark.parametrize(
     "options",
-    [{"format": "mlx", "target_bits": 5}, {"scheme": "NVFP4", "kv_cache": "fp8"}],
-    ids=["tables and a budget", "activations"],
+    [
+        {"format": "mlx", "target_bits": 5},
+        {"scheme": "NVFP4", "kv_cache": "fp8"},
+        {"two_sided": True},
+    ],
+    ids=["tables and a budget", "activations", "output Hessians"],
 )
 def test_the_other_walks(options, llama, matches_the_cpu):
     matches_the_cpu(llama, algo="lathe", **options)

@@ -142,8 +142,8 @@ def bitlathe_clip_block(block: Block) -> Mapping[str, Tensor] | None:
 
 
 @_hookspec(firstresult=True)
-def bitlathe_tune_model(network: Network, grids: Mapping[str, Grid]) -> Mapping[str, Grid] | None:
-    """After the last block: new grids for any of the layers, by name. The codes stay."""
+def bitlathe_tune_model(network: Network) -> None:
+    """After the last block: pass better scales, offsets and vectors to `network.keep`."""
 
 
 # Allocators

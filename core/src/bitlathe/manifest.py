@@ -267,6 +267,8 @@ class AlgorithmManifest(Manifest):
     """Option presets for `--effort quick`, `standard` and `best`."""
     starts_from: Callable[[Any], str | None] = lambda options: None
     """The algorithm that gives it `Block.start`, with these options and no `--start`."""
+    weighs_outputs: Callable[[Any], bool] = lambda options: False
+    """Whether, with these options, it needs `Block.output_hessians`."""
 
 
 @dataclass(frozen=True, kw_only=True)

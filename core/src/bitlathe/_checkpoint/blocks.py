@@ -1,6 +1,6 @@
 """The finished blocks in the working folder: write them, check them, and read them back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from bitlathe._checkpoint import journal
@@ -10,7 +10,6 @@ from bitlathe._model.model import Model
 from bitlathe._plan.blocks import BlockRecord, BlockResult
 from bitlathe._plan.target import Target
 from bitlathe._support.clock import Clock
-from bitlathe.contracts import Grid
 
 
 class StoredBlocks:
@@ -43,14 +42,17 @@ class StoredBlocks:
         ranges = staging.read_ranges(name)
         return BlockResult(name, weights, vectors, rescalings=rescalings, ranges=ranges)
 
-    def regrid(self, grids: Mapping[str, Grid]) -> None:
-        """Put other grids under the codes. Safe to repeat after a crash."""
-        for name, record in list(self._workspace.finished.items()):
+    def store_tuned(self) -> None:
+        """Put the journal's grids and vectors in place. Safe to repeat after a crash."""
+        tuning = journal.TuningFile(self._workspace.tuning)
+        for name in self._model.layout.blocks:
+            record, tuned = self._workspace.finished[name], tuning.read(name)
             self._record(name, record, checksum=None)  # which would not hold midway
             weights = self.stagings[0].read_weights(name)
-            weights = {key: replace(weight, grid=grids[key]) for key, weight in weights.items()}
+            weights = {key: replace(own, grid=tuned.grids[key]) for key, own in weights.items()}
             for staging in self.stagings:
                 staging.write_weights(name, weights)
+                staging.write_vectors(tuned.vectors)
             self._record(name, record, checksum=self._sync(name))
 
     def damaged(self) -> list[str]:
@@ -67,7 +69,7 @@ class StoredBlocks:
             workspace.forget_block(0, name)
         # A block cannot be done again among blocks that have been tuned since.
         is_whole = not damaged and len(workspace.finished) == len(self._numbers)
-        tuned = workspace.tuned_grids
+        tuned = workspace.tuning
         starts_over = tuned.exists() and not (is_whole and journal.is_intact(tuned))
         if starts_over:
             damaged = list(workspace.finished)

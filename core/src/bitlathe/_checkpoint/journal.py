@@ -1,7 +1,11 @@
 """What steps decided, kept in the working folder so that a resumed run repeats it."""
 
+import io
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +13,10 @@ import torch
 
 from bitlathe._checkpoint.folder import write_whole
 from bitlathe._model.folding import Rescaling
-from bitlathe.contracts import Grid, Link
+from bitlathe._plan.blocks import Tuned
+from bitlathe.contracts import Link
+
+_PROGRESS = "progress"
 
 
 def write_rescalings(path: Path, rescalings: Sequence[Rescaling]) -> None:
@@ -24,13 +31,33 @@ def read_rescalings(path: Path) -> list[Rescaling]:
     ]
 
 
-def write_grids(path: Path, grids: Mapping[str, Grid]) -> None:
-    fields = {name: vars(grid) for name, grid in grids.items()}
-    write_whole(path, lambda temporary: torch.save(fields, temporary))
+@dataclass(frozen=True)
+class TuningFile:
+    """A `TuningJournal`: one zip file with a member for each block, which is replaced whole."""
 
+    path: Path
+    on_leader: Callable[[Callable[[], Any]], Any] = lambda action: action()
 
-def read_grids(path: Path) -> dict[str, Grid]:
-    return {name: Grid(**fields) for name, fields in _read(path).items()}
+    def progress(self) -> tuple[int, int] | None:
+        return self.on_leader(lambda: self._member(_PROGRESS) if self.path.exists() else None)
+
+    def read(self, block: str) -> Tuned:
+        return Tuned.from_plain(self.on_leader(partial(self._member, block)))
+
+    def write(self, progress: tuple[int, int], blocks: Iterable[tuple[str, Tuned]]) -> None:
+        members = chain([(_PROGRESS, progress)], ((name, own.plain()) for name, own in blocks))
+
+        def fill(temporary: Path) -> None:
+            with zipfile.ZipFile(temporary, "w") as archive:
+                for name, value in members:
+                    with archive.open(name, "w", force_zip64=True) as member:
+                        torch.save(value, member)
+
+        self.on_leader(partial(write_whole, self.path, fill))
+
+    def _member(self, name: str) -> Any:
+        with zipfile.ZipFile(self.path) as archive:
+            return _read(io.BytesIO(archive.read(name)))
 
 
 def is_intact(path: Path) -> bool:
@@ -42,5 +69,5 @@ def is_intact(path: Path) -> bool:
         return False
 
 
-def _read(path: Path) -> Any:
-    return torch.load(path, weights_only=True)
+def _read(file: Path | io.BytesIO) -> Any:
+    return torch.load(file, weights_only=True)

@@ -57,6 +57,10 @@ class Staging:
         for key, slot in contents.extracted.items():
             self._write_part(key, slot.view({**wholes, **changed}[slot.parameter]))
 
+    def write_vectors(self, vectors: Mapping[str, Tensor]) -> None:
+        for name, vector in vectors.items():
+            self._write_part(self._model.layout.sources[name][0], vector)
+
     def float_parameters(self, unit: str) -> set[str]:
         """Those of which `write_floats` stores some part."""
         contents = self.target.units[unit]

@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,6 +24,7 @@ from bitlathe.manifest import Options
 
 WORK_FOLDER = ".bitlathe-work"
 STATE_VERSION = 2
+_STATE_FILE = "state.json"
 # A file may move, and activations may be kept anywhere, without changing the result.
 _INCIDENTAL = {"source", "dataset", "offload_activations", "calibration_tokens"}
 # These change the bytes and not the meaning, so hours of work outlive an upgrade.
@@ -43,6 +45,16 @@ class _State(Options):
     """Whether the checkpoint is verified, and only the move into place is left."""
 
 
+def begun_by_another_release(output: Path) -> Recipe | None:
+    """The recipe of such an unfinished run. A `Workspace` explains a state that cannot be read."""
+    with suppress(OSError, ValueError, RecipeError):
+        stored = json.loads((output / WORK_FOLDER / _STATE_FILE).read_text())
+        state = _State.parse(stored, "its state")
+        if state.provenance.versions.get("bitlathe") != version("bitlathe"):
+            return state.recipe
+    return None
+
+
 class Workspace:
     def __init__(
         self, output: Path, overwrite: bool, config_files: Collection[str], inputs: Collection[Path]
@@ -53,8 +65,8 @@ class Workspace:
         self.spill, self.scratch = self.folder / "activations", self.folder / "scratch"
         self.staged = self.folder / "checkpoint"
         self.finished: dict[str, BlockRecord] = {}
-        self._blocks, self._state_file = self.folder / "blocks", self.folder / "state.json"
-        self.tuned_grids = self._blocks / "tuned-grids.pt"
+        self._blocks, self._state_file = self.folder / "blocks", self.folder / _STATE_FILE
+        self.tuning = self._blocks / "tuning.zip"
         self._state: _State | None = None
 
     def __enter__(self) -> Self:

@@ -11,16 +11,16 @@ from typing import Any, Self
 import torch
 
 from bitlathe import hooks
-from bitlathe._checkpoint import journal
 from bitlathe._checkpoint.blocks import StoredBlocks
 from bitlathe._checkpoint.folder import check_destination, require_disk_space
+from bitlathe._checkpoint.journal import TuningFile
 from bitlathe._checkpoint.reader import Checkpoint
 from bitlathe._checkpoint.replacing import with_digests
 from bitlathe._checkpoint.summary import Summary
 from bitlathe._checkpoint.verify import inspect
 from bitlathe._checkpoint.workspace import Workspace
 from bitlathe._model.model import Model
-from bitlathe._plan.blocks import BlockResult
+from bitlathe._plan.blocks import BlockResult, TuningJournal
 from bitlathe._plan.contents import superseded_files
 from bitlathe._plan.target import Target
 from bitlathe._plugins.discovery import Catalog
@@ -28,7 +28,7 @@ from bitlathe._recipe.places import remember
 from bitlathe._recipe.record import RECORD_FILE, Provenance
 from bitlathe._support.clock import Clock
 from bitlathe._support.text import some
-from bitlathe.contracts import Grid, Quality, QuantizedWeight, Result, Rule
+from bitlathe.contracts import Quality, QuantizedWeight, Result, Rule
 from bitlathe.errors import OutputError, PluginError
 
 OnLeader = Callable[[Callable[[], Any]], Any]
@@ -130,17 +130,15 @@ class Writer:
             self._on_leader(partial(self._start_writing, result))
             self._is_writing = True
 
-    def regrid(self, tune: Callable[[Mapping[str, BlockResult]], Mapping[str, Grid]]) -> None:
-        """Store the grids that `tune` finds for the finished blocks, unless that has been done."""
+    def tune(self, tune: Callable[[Mapping[str, BlockResult], TuningJournal], None]) -> None:
+        """Store what `tune` leaves in the journal, unless that has been done."""
         self._wait()
         self._announce_resumed(before=None)
-        workspace, path = self._workspace, self._workspace.tuned_grids
-        if self._on_leader(lambda: workspace.is_whole):
+        if self._on_leader(lambda: self._workspace.is_whole):
             return
-        # They are journaled first, since tuning cannot start again from half-changed blocks.
-        if not self._on_leader(path.exists):
-            self._on_leader(partial(journal.write_grids, path, tune(self._stored(self._units))))
-        self._on_leader(lambda: self._blocks.regrid(journal.read_grids(path)))
+        # The blocks change only afterwards, since tuning cannot go on from half-changed ones.
+        tune(self._stored(self._units), TuningFile(self._workspace.tuning, self._on_leader))
+        self._on_leader(self._blocks.store_tuned)
 
     def publish(self, seconds: Mapping[str, float]) -> Result:
         """Verify the checkpoints, and move them into place. `seconds` is the time before them."""

@@ -42,7 +42,7 @@ def show_plan(plan: Plan, out: Console) -> None:
         out.print(f"Options   {options}")
     if recipe.nsamples and recipe.seqlen and recipe.batch_size:
         amount = f"{recipe.nsamples} x {recipe.seqlen} tokens"
-        blend = f" ({recipe.blend:.0%} from the built-in corpus)" if recipe.blend else ""
+        blend = f" ({recipe.blend:.0%} or more from the built-in corpus)" if recipe.blend else ""
         source = f"{DataSource(recipe.dataset)}{blend}"
         out.print(f"Data      {amount} of {source}, {recipe.batch_size} a batch")
     out.print(f"Size      {_sizes(plan)}")

@@ -6,10 +6,10 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from bitlathe import hooks
 from bitlathe._engine.block import LoadedBlock
+from bitlathe._engine.fisher import sampled_log_loss
 from bitlathe._engine.network import Network
 from bitlathe._engine.table_gradients import TableGradients, TableUse
 from bitlathe._plan.blocks import seed_for
@@ -51,7 +51,7 @@ def _measure(network: Network, schedule: Schedule, budget: Budget, plugins: Plug
     calibrated = algorithm.manifest.calibration != "none"
     losses: Losses = {}
     with TableGradients(network) if tables else nullcontext() as table_gradients:
-        for gradients in network.backward(partial(_sampled_log_loss, generator)):
+        for gradients in network.backward(partial(sampled_log_loss, generator)):
             with LoadedBlock(gradients.visit, plans[gradients.visit.name], plugins) as block:
                 weights = {name: layer.weight for name, layer in block.layers.items()}
                 if weights:
@@ -85,15 +85,3 @@ def _table_losses(
         for scheme in schemes:
             totals[scheme] += use.factor * losses[use.block.name][scheme]
     return totals
-
-
-def _sampled_log_loss(generator: torch.Generator, _batch: int, logits: Tensor) -> Tensor:
-    """With the model's own samples as labels, squared gradients measure KL divergence.
-
-    The result has the gradient of the cross entropy, and needs no graph of a softmax.
-    """
-    slopes = logits.detach().flatten(0, -2).softmax(-1)
-    draws = torch.rand(len(slopes), 1, generator=generator).to(slopes.device)
-    labels = torch.searchsorted(slopes.cumsum(-1), draws).clamp_(max=slopes.shape[1] - 1)
-    slopes.scatter_(1, labels, slopes.gather(1, labels) - 1)
-    return logits.flatten() @ slopes.flatten()

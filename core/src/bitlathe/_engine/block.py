@@ -78,6 +78,7 @@ class LoadedBlock(Block):
         self._calibration = Calibration(visit, weights)
         self.batch_count = self._calibration.batch_count
         self.start = {}
+        self.output_hessians = {}
         self.adjusted: dict[str, Tensor] = {}
         """The changed vectors, as they will be stored."""
         self._visit, self._plugins = visit, plugins

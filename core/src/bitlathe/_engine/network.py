@@ -1,8 +1,9 @@
 """Every walk over a model's blocks, forward and backward, with one block in memory at a time."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import zip_longest
 from typing import Any, Self, TypeVar
 
@@ -10,11 +11,12 @@ import torch
 from torch import Tensor
 
 from bitlathe._data.batches import Batch
-from bitlathe._engine.runner import ReadUnit, Runner
+from bitlathe._engine.runner import Listener, ReadUnit, Runner
 from bitlathe._engine.stream import Bridge, Stream, hidden_state
 from bitlathe._engine.world import Machine, World
 from bitlathe._model.activations import NO_ROUNDING, Rounding
 from bitlathe._model.model import Model
+from bitlathe.contracts import LayerCall
 from bitlathe.errors import ModelError
 
 Item = TypeVar("Item")
@@ -175,17 +177,39 @@ class Gradients:
         }
         return {name: found[name] if name in found else unreached[name] for name in weights}
 
+    def of_own_batches(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """By layer or vector, summed over this process's batches, for those that they reach."""
+        totals: dict[str, Tensor] = {}
+        for index in self._batches:
+            for name, gradient in self._run(index, tensors).items():
+                totals[name] = totals[name] + gradient if name in totals else gradient
+        return totals
+
+    def hear_outputs(self, layers: Collection[str], hear: Callable[[str, Tensor], None]) -> None:
+        """Pass `hear` the gradient in these layers' outputs, for each of this process's batches."""
+
+        def listen(calls: Sequence[LayerCall], outputs: list[list[Tensor]] | None) -> None:
+            for call, own in zip(calls, outputs or (), strict=False):
+                for name, output in zip(call.layers, own, strict=True):
+                    if name in layers and isinstance(output, Tensor) and output.requires_grad:
+                        output.register_hook(partial(hear, name))
+
+        for index in self._batches:
+            self._run(index, {}, listen)
+
     def of_inputs(self) -> dict[int, Tensor]:
         for index in self._batches:
             if index not in self._downstream:
                 self._run(index, {})
         return self._upstream | self._downstream
 
-    def _run(self, index: int, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def _run(
+        self, index: int, weights: Mapping[str, Tensor], listener: Listener | None = None
+    ) -> dict[str, Tensor]:
         runner, call = self.visit.runner, self.visit.streams[0].fetch(index)
         leaves = {name: weight.detach().requires_grad_() for name, weight in weights.items()}
         state = call.tensors()[0].detach().requires_grad_()
-        with torch.enable_grad(), runner.using(leaves, rounding=self.visit.rounding):
+        with torch.enable_grad(), runner.using(leaves, listener, rounding=self.visit.rounding):
             output = hidden_state(runner.compute(call.unit, call.with_state(state)))
         upstream = runner.store.fetch(self._upstream[index])
         inputs = [state, *leaves.values()]
@@ -214,4 +238,7 @@ def _through_head(visit: Visit, index: int, output: Any, loss: Loss) -> Tensor:
     with runner.using({}, rounding=visit.rounding):
         logits = runner.call(visit.name, stream, index)
     logits = stream.advance(index, logits).logits.float()
-    return torch.autograd.grad(loss(index, logits), state)[0]
+    # This also fills `grad` of any parameter after the blocks that asks for it.
+    loss(index, logits).backward()
+    assert state.grad is not None
+    return state.grad

@@ -11,6 +11,7 @@ from torch import Tensor
 from bitlathe import hooks
 from bitlathe._engine.block import LoadedBlock
 from bitlathe._engine.network import Network, Visit
+from bitlathe._engine.output_hessians import OutputHessians
 from bitlathe._engine.ranges import take_ranges
 from bitlathe._engine.rescaling import clip, rescale
 from bitlathe._engine.tables import quantize_table
@@ -29,7 +30,11 @@ from bitlathe.errors import PluginError
 
 @torch.no_grad()
 def quantize_blocks(
-    network: Network, schedule: Schedule, plugins: Plugins, finished: Mapping[str, BlockResult]
+    network: Network,
+    schedule: Schedule,
+    plugins: Plugins,
+    finished: Mapping[str, BlockResult],
+    hessians: OutputHessians,
 ) -> Iterator[BlockResult]:
     """The results of the blocks that an earlier attempt has not `finished`."""
     plans = _blocks_to_visit(schedule.blocks, finished, bool(schedule.streams))
@@ -42,7 +47,7 @@ def quantize_blocks(
         plan = plans[visit.name]
         if not (plan.schemes or plan.sites or plan.passes_data_on):
             visit = replace(visit, streams=[])  # nothing is left that needs the data
-        solve = partial(_quantize, plugins=plugins, scale_range=schedule.scale_range, clock=clock)
+        solve = partial(_quantize, plugins, schedule.scale_range, hessians, clock)
         clock.lap("load")
         if plan.name in finished:
             _replay(visit, plan, plugins, finished[plan.name])
@@ -68,7 +73,12 @@ def _blocks_to_visit(
 
 
 def _quantize(
-    visit: Visit, plan: BlockPlan, plugins: Plugins, scale_range: ScaleRange, clock: Clock
+    plugins: Plugins,
+    scale_range: ScaleRange,
+    hessians: OutputHessians,
+    clock: Clock,
+    visit: Visit,
+    plan: BlockPlan,
 ) -> BlockResult:
     rescalings, notes = rescale(visit, plan, plugins)
     rescaled = round_folded(visit.runner.parameters, visit.runner.model, rescalings)
@@ -84,6 +94,7 @@ def _quantize(
             for name, loss in scale_range.check(block.layers, panel).items():
                 block.note(loss, name)
         originals = {name: layer.weight for name, layer in block.layers.items()}
+        block.output_hessians = hessians.read(plan.name, rescalings)
         clip(block, plugins)
         weights = _run_methods(block, plan, plugins)
         clock.lap("quantize")

@@ -1,5 +1,6 @@
 """One whole run, from the user's flags to the published folder. Start reading here."""
 
+import random
 import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,7 @@ from typing import Any
 
 from bitlathe import hooks
 from bitlathe._checkpoint.folder import require_disk_space
+from bitlathe._checkpoint.workspace import begun_by_another_release
 from bitlathe._checkpoint.writer import Destination, Writer
 from bitlathe._data.batches import Batch, Encoder, count_tokens, digest, stack
 from bitlathe._data.blending import interleave, own_count
@@ -19,6 +21,7 @@ from bitlathe._data.sources import read_rows
 from bitlathe._engine.allocation import allocate
 from bitlathe._engine.device import choose_device, free_memory
 from bitlathe._engine.network import Network
+from bitlathe._engine.output_hessians import OutputHessians
 from bitlathe._engine.quantizing import quantize_blocks
 from bitlathe._engine.tuning import tune_model
 from bitlathe._engine.world import Machine, World
@@ -55,6 +58,8 @@ def quantize(
     # Plan, from the config and the tensors' headers alone.
     request = make_request(keywords, Catalog())
     world = World.join(request.settings.device)
+    if begun := world.on_leader(partial(begun_by_another_release, folder)):
+        request = make_request(keywords, request.catalog, begun)
     plugins = request.load_plugins(listeners if world.is_leader else None)
     model = open_model(request.files(location), plugins, runnable=request.needs_data)
     resources = _resources(request, world)
@@ -91,21 +96,34 @@ def quantize(
             plugins.notice(f"Chose {_count_schemes(schedule.plan)}.")
             clock.lap("measure")
 
-        # Quantize and write one block at a time. Then let steps tune the finished model's grids.
-        def quantize_and_tune(batch_size: int, machine: Machine) -> None:
+        # For an algorithm that asks, measure how much each layer's outputs matter.
+        writer.lay_out(schedule.targets, rules)
+        hessians = OutputHessians(machine.spill)
+        if request.weighs_outputs:
+            finished = writer.finished()
+            waiting = [block for block in schedule.blocks if block.name not in finished]
+            measured = _some_of(sequences, max(MEASURED_SEQUENCES, world.size))
+            plugins.notice(f"Weighing each layer's outputs on {len(measured)} sequences.")
+            hessians.measure(Network(model, world.share(measured), machine), waiting, recipe.seed)
+            clock.lap("weigh outputs")
+
+        # Quantize and write one block at a time.
+        def quantize_the_rest(batch_size: int, machine: Machine) -> None:
             with Network(model, stack(world.share(sequences), batch_size), machine) as network:
-                for result in quantize_blocks(network, schedule, plugins, writer.finished()):
+                finished = writer.finished()
+                for result in quantize_blocks(network, schedule, plugins, finished, hessians):
                     writer.add(result)
                     del result  # before the next block is loaded
-                if plugins.steps_with(hooks.bitlathe_tune_model):
-                    clock.lap(None)
-                    writer.regrid(partial(tune_model, network, schedule, plugins))
-                    clock.lap("tune")
 
-        writer.lay_out(schedule.targets, rules)
         use = schedule.device_use
-        machine = replace(machine, device_room=use.room)
-        shrink_until_it_fits(quantize_and_tune, use.batch_size, machine, plugins.notice)
+        roomy = replace(machine, device_room=use.room)
+        shrink_until_it_fits(quantize_the_rest, use.batch_size, roomy, plugins.notice)
+
+        # Let steps tune the finished model as a whole.
+        if plugins.steps_with(hooks.bitlathe_tune_model):
+            clock.lap(None)
+            writer.tune(partial(tune_model, model, sequences, machine, schedule, plugins))
+            clock.lap("tune")
         return writer.publish(clock.seconds)
 
 
@@ -137,7 +155,9 @@ def _calibration(
     assert recipe.nsamples and recipe.seqlen
     data, encoder, count = request.data, Encoder(model, plugins), own_count(recipe)
     own = list(islice(encoder.sequences(data, recipe.seqlen), count))
-    general = list(islice(encoder.sequences(DataSource(), recipe.seqlen), recipe.nsamples - count))
+    # With a blend, the corpus also makes up for data that is too short.
+    missing = recipe.nsamples - len(own) if recipe.blend else 0
+    general = list(islice(encoder.sequences(DataSource(), recipe.seqlen), missing))
     amounts = [
         f"{count_tokens(part):,} tokens in {len(part)} sequences of {source}"
         for part, source in ((own, data), (general, DataSource()))
@@ -152,6 +172,11 @@ def _calibration(
             "for. More text would give a better result."
         )
     return own, general
+
+
+def _some_of(sequences: list[Batch], count: int) -> list[Batch]:
+    """From all over the data, and the same ones every time."""
+    return random.Random(0).sample(sequences, min(count, len(sequences)))
 
 
 def _download(files: ModelFiles) -> None:

@@ -148,6 +148,9 @@ class ModelFiles:
         # A repository's code is published already, and is not here to be searched for imports.
         return side_files.side_files(self.folder, self._names, all_code=self.on_hub)
 
+    def has_tokenizer(self) -> bool:
+        return any(name.startswith(("tokenizer", "vocab")) for name in self._names)
+
     def other_files(self) -> list[str]:
         """The files that are no part of the model."""
         own = {"config.json", self._entry, *self._files, *self.side_files()}

@@ -87,7 +87,12 @@ class Model:
         """The number of values in a block, in the head, or for None in the rest."""
         return sum(self.conversion.state[name].numel() for name in self.contents.get(unit, ()))
 
-    def vectors(self, unit: str) -> list[str]:
+    def outer_vectors(self) -> list[str]:
+        """Those of the norms beside the list of blocks, such as the final one."""
+        parent = self.layout.blocks[0].split(".")[:-2]
+        return [name for name in self.vectors(None) if name.split(".")[:-2] == parent]
+
+    def vectors(self, unit: str | None) -> list[str]:
         """A block's norm weights and biases."""
         return [
             name

@@ -1,7 +1,8 @@
 """One block's task and its result: all that passes between the plan, the engine and the writer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, Protocol, Self
 
 from pydantic import Field
 from torch import Tensor
@@ -10,7 +11,7 @@ from bitlathe._model.activations import Site
 from bitlathe._model.folding import Rescaling
 from bitlathe._plan.link_rules import LinkFilter
 from bitlathe._plan.target import Target
-from bitlathe.contracts import GridLimits, LayerSpec, QuantizedWeight, Scheme
+from bitlathe.contracts import Grid, GridLimits, LayerSpec, QuantizedWeight, Scheme
 from bitlathe.manifest import Options
 
 
@@ -62,6 +63,33 @@ class BlockResult:
     """What steps folded into the block. A resumed run folds it again, into the float model."""
     ranges: dict[str, Tensor] = field(default_factory=dict)
     """The tensors that store its sites' static ranges, by their stored names."""
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """What tuning the whole model may change in one block, as it is stored."""
+
+    grids: dict[str, Grid]
+    vectors: dict[str, Tensor]
+
+    def plain(self) -> dict[str, Any]:
+        """In the types that torch loads without running code."""
+        return {"grids": {n: vars(grid) for n, grid in self.grids.items()}, "vectors": self.vectors}
+
+    @classmethod
+    def from_plain(cls, plain: Mapping[str, Any]) -> Self:
+        return cls({name: Grid(**own) for name, own in plain["grids"].items()}, plain["vectors"])
+
+
+class TuningJournal(Protocol):
+    """Holds what steps have kept so far, for a run that is resumed."""
+
+    def progress(self) -> tuple[int, int] | None:
+        """How many steps are done, and the next one's own count. None if nothing is kept."""
+
+    def read(self, block: str) -> Tuned: ...
+
+    def write(self, progress: tuple[int, int], blocks: Iterable[tuple[str, Tuned]]) -> None: ...
 
 
 def plan_blocks(

@@ -20,10 +20,14 @@ _LIBRARIES = 430e6
 _CALIBRATION_LIBRARIES = 140e6
 _FLOAT = 4
 _TABLE_BYTES = 5
+# A scale and an offset: as kept, as journaled, and as a trial with its two moments.
+_FLOATS_PER_TUNED_GROUP = 10
 # By the number of streams. Each keeps its embeddings and its state, the reference its output too.
 _STATES_PER_SEQUENCE = {0: 0, 1: 2, 2: 5}
-# For a budget. Sums over whole layers settle after few tokens, and each is stored at every block.
+# For a backward walk. Its sums settle after few tokens, and each is stored at every block.
 MEASURED_SEQUENCES = 16
+# The rows whose outputs are weighed together. The usual widths of a head divide it.
+OUTPUT_BAND = 1536
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,31 @@ def stored_bytes(recipe: Recipe, model: Model, streams: int, backward_sequences:
     forward = (recipe.nsamples or 0) * _STATES_PER_SEQUENCE[streams]
     backward = min(recipe.nsamples or 0, backward_sequences) * (len(model.layout.blocks) + 3)
     return sequence * max(forward, backward)
+
+
+def output_hessian_bytes(blocks: Iterable[BlockPlan]) -> int:
+    """On disk."""
+    dense = (s for block in blocks if not block.is_table for s in block.schemes if not s.is_expert)
+    return _FLOAT * sum(spec.shape[0] * min(spec.shape[0], OUTPUT_BAND) for spec in dense)
+
+
+def unpacked_bytes(model: Model, blocks: Iterable[BlockPlan]) -> int:
+    """On disk, for tuning: a byte for each code, the rest in float32, and a step's own state."""
+    schemes = [pair for block in blocks if not block.is_table for pair in block.schemes.items()]
+    codes = sum(spec.size for spec, _ in schemes)
+    groups = sum(spec.shape[0] * scheme.groups(spec.shape[1]) for spec, scheme in schemes)
+    floats = sum(map(model.count, model.contents)) - codes
+    return codes + _FLOAT * (floats + _FLOATS_PER_TUNED_GROUP * groups)
+
+
+def head_gradient_bytes(recipe: Recipe, model: Model) -> int:
+    """The output layer, with one sequence's logits, the loss's slopes and their gradient."""
+    logits = (recipe.seqlen or 0) * getattr(model.text_config, "vocab_size", 0)
+    return _FLOAT * (model.count(model.layout.head) + 3 * logits)
+
+
+def with_libraries(size: int) -> int:
+    return int(size + _LIBRARIES + _CALIBRATION_LIBRARIES)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Resolve a request against a model. `plan` prints the result, and `quantize` runs it."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -11,6 +10,7 @@ from bitlathe._model.model import Model
 from bitlathe._plan import memory
 from bitlathe._plan.blocks import BlockPlan, plan_blocks
 from bitlathe._plan.budget import Budget, make_budget
+from bitlathe._plan.calibration import size_calibration
 from bitlathe._plan.checks import able_formats, require_one_method_per_scale, require_understood
 from bitlathe._plan.contents import file_notes
 from bitlathe._plan.device_memory import DeviceUse, fit_device
@@ -26,11 +26,6 @@ from bitlathe.contracts import Plan, Recipe, Rule
 from bitlathe.errors import RecipeError
 from bitlathe.manifest import WHOLE_ROW
 
-# Other accelerators than CUDA's compute in float32, and so get a CPU's sizes.
-_CALIBRATION_ON_CPU = {"nsamples": 32, "seqlen": 512, "batch_size": 1}
-_CALIBRATION_ON_GPU = {"nsamples": 128, "seqlen": 2048, "batch_size": 8}
-_EFFORT_SAMPLES = {"quick": 0.25, "standard": 1, "best": 2}
-
 
 @dataclass(frozen=True)
 class Schedule:
@@ -40,7 +35,7 @@ class Schedule:
     scale_range: ScaleRange
     streams: int
     spilled_bytes: int
-    """The activations that will not fit in memory."""
+    """The activations that will not fit in memory, and what else waits on disk."""
     device_use: DeviceUse
     budget: Budget | None = None
 
@@ -54,7 +49,7 @@ def make_schedule(
 ) -> Schedule:
     recipe, notes = request.recipe, [*request.notes, *_remarks(request, model, plugins)]
     if request.needs_data:
-        recipe, sizing = _size_calibration(request, model.longest_sequence, resources)
+        recipe, sizing = size_calibration(request, model, resources)
         notes += sizing
     schedule = _schedule(recipe, notes, request, model, plugins, resources)
     if not request.settings.has_budget:
@@ -117,26 +112,34 @@ def _schedule(
     require_understood(plan, request.grid_plugins, request.catalog)
     blocks = plan_blocks(first, limits, link_filters)
 
-    measured = max(MEASURED_SEQUENCES, resources.processes) if request.settings.has_budget else 0
-    if plugins.steps_with(hooks.bitlathe_tune_model):
-        measured = recipe.nsamples or 0
+    walks_back = request.settings.has_budget or request.weighs_outputs
+    measured = max(MEASURED_SEQUENCES, resources.processes) if walks_back else 0
     stored = memory.stored_bytes(recipe, model, request.streams, measured) // resources.processes
     streams = max(request.streams, request.needs_data)
     peak = memory.estimate_peak(recipe, model, blocks, plugins, streams, stored, resources.memory)
     may_shrink = request.recipe.batch_size is None
     use = fit_device(recipe, model, blocks, plugins, streams, stored, resources, may_shrink)
     notes = [*first.plan.notes, *_device_notes(recipe, use, resources)]
+    on_disk = memory.output_hessian_bytes(blocks) if request.weighs_outputs else 0
+    device_peak = use.peak
+    if plugins.steps_with(hooks.bitlathe_tune_model):
+        on_disk += memory.unpacked_bytes(model, blocks)
+        at_head = memory.head_gradient_bytes(recipe, model)
+        if resources.device.type == "cpu":
+            peak = max(peak, memory.with_libraries(at_head))
+        else:
+            device_peak = max(device_peak, at_head)
     formats = able_formats(plan, request.catalog)
     alternatives = {name: grid_limits([able], model.dtype) for name, able in formats.items()}
     return Schedule(
         targets=[
-            first.with_plan(peak_memory=peak, peak_device_memory=use.peak, notes=notes),
+            first.with_plan(peak_memory=peak, peak_device_memory=device_peak, notes=notes),
             *others,
         ],
         blocks=blocks,
         scale_range=ScaleRange(plan, alternatives, request.settings.force),
         streams=request.streams,
-        spilled_bytes=max(stored - resources.memory - use.room, 0),
+        spilled_bytes=on_disk + max(stored - resources.memory - use.room, 0),
         device_use=use,
     )
 
@@ -162,27 +165,6 @@ def _step_notes(plan: Plan, link_filters: Sequence[LinkFilter], plugins: Plugins
         remarks = each.call(hooks.bitlathe_remark, plan=plan)
         notes += remarks or []
     return notes
-
-
-def _size_calibration(
-    request: Request, longest: int, resources: Resources
-) -> tuple[Recipe, list[str]]:
-    settings, recipe, notes = request.settings, request.recipe, []
-    sizes = dict(_CALIBRATION_ON_GPU if resources.device.type == "cuda" else _CALIBRATION_ON_CPU)
-    sizes["nsamples"] = int(sizes["nsamples"] * _EFFORT_SAMPLES[settings.effort or "standard"])
-    sizes |= recipe.model_dump(include=set(sizes), exclude_none=True)
-    if sizes["seqlen"] > longest:
-        if settings.seqlen:
-            raise RecipeError(f"--seqlen {sizes['seqlen']} is over the model's limit of {longest}.")
-        if recipe.seqlen:
-            notes.append(f"The recipe's seqlen is cut to the model's limit of {longest}.")
-        sizes["seqlen"] = longest
-    if recipe.blend and not recipe.dataset:
-        raise RecipeError("--blend mixes the built-in corpus into a --dataset, and none is given.")
-    if (count := resources.processes) > 1:
-        each = math.ceil(sizes["batch_size"] / count)
-        notes.append(f"{count} processes share the samples, each with {each} of every batch.")
-    return recipe.model_copy(update=sizes), notes
 
 
 def _remarks(request: Request, model: Model, plugins: Plugins) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from bitlathe._plugins.discovery import PASSING_KINDS, RESERVED_OPTIONS, Catalog, Plugin
 from bitlathe._plugins.selection import always_on
+from bitlathe._recipe.defaults import Defaults
 from bitlathe._recipe.files import locate_recipe, read_recipe
 from bitlathe._recipe.methods import (
     choose_algorithm,
@@ -54,16 +55,19 @@ _WEIGHT_FLAGS = {
 _KEYWORDS = {*Settings.model_fields, "steps"}
 
 
-def make_request(keywords: Mapping[str, Any], catalog: Catalog) -> Request:
+def make_request(
+    keywords: Mapping[str, Any], catalog: Catalog, begun: Recipe | None = None
+) -> Request:
+    """`begun` is the recipe of another release's unfinished run, if this one is to resume it."""
     given = {name: value for name, value in keywords.items() if value is not None}
     # A flag that the core gained after a plugin was written gives way to that plugin's option.
     installed = {name for plugin in catalog.with_flags() for name in plugin.option_names}
     if disputed := (_KEYWORDS - RESERVED_OPTIONS) & installed & given.keys():
         undisputed = {name: given[name] for name in given.keys() - disputed}
-        plain = _request(undisputed, _KEYWORDS, catalog)
+        plain = _request(undisputed, _KEYWORDS, catalog, begun)
         selected = [plain.algorithm, *plain.packers, *plain.helpers]
         disputed &= {name for plugin in selected for name in plugin.option_names}
-    request = _request(given, _KEYWORDS - disputed, catalog)
+    request = _request(given, _KEYWORDS - disputed, catalog, begun)
     for name in () if request.needs_data else _CALIBRATION_FLAGS:
         if getattr(request.settings, name) is not None:
             algorithm = request.algorithm
@@ -71,7 +75,9 @@ def make_request(keywords: Mapping[str, Any], catalog: Catalog) -> Request:
     return request
 
 
-def _request(given: Mapping[str, Any], own: set[str], catalog: Catalog) -> Request:
+def _request(
+    given: Mapping[str, Any], own: set[str], catalog: Catalog, begun: Recipe | None
+) -> Request:
     options = {name: value for name, value in given.items() if name not in own}
     settings = _settings({name: value for name, value in given.items() if name in own})
     reading, repeats, recipe_file = _read(settings.recipe, catalog)
@@ -90,9 +96,9 @@ def _request(given: Mapping[str, Any], own: set[str], catalog: Catalog) -> Reque
         stored = stored.model_copy(update={"dataset": describe_dataset(places[0])})
 
     recipe = Recipe.parse(override(stored, settings, presets), "Option")
-    algorithm = choose_algorithm(settings, recipe, options, catalog)
-    preset = algorithm.manifest.efforts.get(settings.effort, {})
-    resolved = resolve_options(algorithm, stored, {**preset, **options})
+    defaults = Defaults(settings, begun)
+    algorithm = choose_algorithm(defaults, recipe, options, catalog)
+    resolved = resolve_options(algorithm, stored, defaults.options(algorithm) | options)
     is_recipes_own = algorithm.name == stored.algorithm
     start = settings.start or (stored.start if is_recipes_own else None)
     starter = _starter(algorithm, start, resolved, catalog)
@@ -127,7 +133,8 @@ def _request(given: Mapping[str, Any], own: set[str], catalog: Catalog) -> Reque
         "format": ",".join(packer.name for packer in packers),
         "mix": recipe.mix if recipe.mix in packers[0].manifest.presets else None,
         "options": resolved,
-        "steps": choose_steps(settings, stored, algorithm, presets, catalog),
+        "steps": choose_steps(defaults, recipe, algorithm, presets, catalog),
+        "blend": defaults.blend(stored),
         "methods": methods,
         **type_defaults(settings, recipe, packers[0].capabilities(resolved)),
     }

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from bitlathe._plugins.discovery import Catalog, Plugin
+from bitlathe._recipe.defaults import Defaults
 from bitlathe._recipe.options import default_algorithm, resolve_options, resolve_step
 from bitlathe._recipe.presets import Presets
 from bitlathe._recipe.settings import Settings
@@ -22,14 +23,19 @@ def step_named_as_algorithm(name: str | None, catalog: Catalog) -> Plugin | None
 
 
 def choose_steps(
-    settings: Settings, stored: Recipe, algorithm: Plugin, presets: Presets, catalog: Catalog
+    defaults: Defaults, recipe: Recipe, algorithm: Plugin, presets: Presets, catalog: Catalog
 ) -> list[Step]:
-    given: list[Any] = list(stored.steps if settings.step is None else settings.step)
+    settings = defaults.settings
+    given: list[Any] = list(recipe.steps if settings.step is None else settings.step)
+    if defaults.begun and settings.step is None:
+        given = list(defaults.begun.steps)
     preset = presets.scheme(settings.scheme) if settings.scheme else None
     shorthand = step_named_as_algorithm(settings.algo, catalog)
     is_open = settings.step is None and not (given or shorthand)
     if preset and is_open and algorithm.manifest.calibration != "none":
         given = list(preset.steps)
+    if is_open:
+        given += defaults.steps(recipe, algorithm)
     if [str(step).strip().lower() for step in given] == [_NO_STEPS]:
         given = []
     steps = [resolve_step(step, catalog) for step in given]
@@ -39,9 +45,10 @@ def choose_steps(
 
 
 def choose_algorithm(
-    settings: Settings, recipe: Recipe, given: Mapping[str, Any], catalog: Catalog
+    defaults: Defaults, recipe: Recipe, given: Mapping[str, Any], catalog: Catalog
 ) -> Plugin:
     """The one for the layers that no method serves."""
+    settings = defaults.settings
     for method in recipe.methods.values():
         if step := step_named_as_algorithm(method.algorithm, catalog):
             raise RecipeError(
@@ -52,8 +59,10 @@ def choose_algorithm(
         return catalog.get("algorithm", shorthand.manifest.as_algorithm)
     others = [catalog.get("algorithm", method.algorithm) for method in recipe.methods.values()]
     unclaimed = {k: v for k, v in given.items() if not any(k in p.option_names for p in others)}
-    name = settings.algo or recipe.algorithm or default_algorithm(settings, unclaimed, catalog)
-    return catalog.get("algorithm", name)
+    name = settings.algo or recipe.algorithm
+    return catalog.get(
+        "algorithm", name or default_algorithm(defaults.algorithm, unclaimed, catalog)
+    )
 
 
 def default_observer(algorithm: Plugin, options: Mapping[str, Any]) -> str:

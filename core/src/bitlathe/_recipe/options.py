@@ -5,12 +5,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from bitlathe._plugins.discovery import Catalog, Plugin
-from bitlathe._recipe.settings import (
-    BEST_EFFORT_ALGORITHM,
-    DEFAULT_ALGORITHM,
-    PREFERRED_ALGORITHMS,
-    Settings,
-)
+from bitlathe._recipe.settings import PREFERRED_ALGORITHMS, Settings
 from bitlathe._support.text import flag
 from bitlathe.contracts import Recipe, Step
 from bitlathe.errors import RecipeError
@@ -43,9 +38,8 @@ def resolve_step(given: Any, catalog: Catalog) -> Step:
     return step.model_copy(update={"name": plugin.name, "options": options.model_dump(mode="json")})
 
 
-def default_algorithm(settings: Settings, options: Mapping[str, Any], catalog: Catalog) -> str:
+def default_algorithm(default: str, options: Mapping[str, Any], catalog: Catalog) -> str:
     """The default, unless the options given, such as --iters, belong to another algorithm."""
-    default = BEST_EFFORT_ALGORITHM if settings.effort == "best" else DEFAULT_ALGORITHM
     algorithms = {plugin.name: plugin.option_names for plugin in catalog.working("algorithm")}
     preferred = [name for name in (default, *PREFERRED_ALGORITHMS) if name in algorithms]
     # Installing an algorithm must not change what a command means that worked without it.

@@ -59,10 +59,19 @@ class Request:
 
     @property
     def regroups(self) -> bool:
-        algorithms = [(self.algorithm, self.options)]
+        return any(algorithm.regroups(options) for algorithm, options in self._algorithms)
+
+    @property
+    def weighs_outputs(self) -> bool:
+        return any(p.manifest.weighs_outputs(p.options(own)) for p, own in self._algorithms)
+
+    @property
+    def _algorithms(self) -> list[tuple[Plugin, dict[str, Any]]]:
+        """Each with its options."""
+        algorithms = [(plugin, self.options) for plugin in (self.algorithm, self.starter) if plugin]
         for method in self.recipe.methods.values():
             algorithms.append((self.catalog.get("algorithm", method.algorithm), method.options))
-        return any(algorithm.regroups(options) for algorithm, options in algorithms)
+        return algorithms
 
     @property
     def streams(self) -> int:

@@ -7,7 +7,6 @@ from pydantic import ByteSize, Field, model_validator
 from bitlathe.manifest import Options
 
 DEFAULT_ALGORITHM = "lathe"
-BEST_EFFORT_ALGORITHM = "autoround"
 PREFERRED_ALGORITHMS = ("lathe", "autoround", "gptq")
 """Where several algorithms have an option, it selects the first of these that does."""
 DEFAULT_FORMAT = "auto_round"
@@ -15,6 +14,7 @@ DEFAULT_ALLOCATOR = "fisher"
 DEFAULT_RANGE_OBSERVER = "minmax"
 NO_WEIGHTS_ALGORITHM = "rtn"
 """With no weight to round, the algorithm only has to cost nothing."""
+DEFAULT_BLEND = 0.25
 DEFAULT_RUNTIMES = ("transformers", "vLLM")
 
 
@@ -87,7 +87,7 @@ class Settings(Options):
     dataset_split: str | None = _flag("Calibration", "NAME", "Its split. Default: train.")
     dataset_column: str | None = _flag("Calibration", "NAME", "The column to read.")
     blend: float | None = _flag(
-        "Calibration", "SHARE", "Take this share from the built-in corpus. Default: 0."
+        "Calibration", "SHARE", f"Of built-in text beside --dataset. Default: {DEFAULT_BLEND}."
     )
     nsamples: int | None = _flag("Calibration", "N", "Sequences. Default: 128 (GPU), 32 (CPU).")
     seqlen: int | None = _flag("Calibration", "N", "Their length. Default: 2048 (GPU), 512 (CPU).")

@@ -1,11 +1,12 @@
 """The types that pass between the core and its plugins. Import them from here."""
 
 from bitlathe.contracts._bitstream import pack_bits, unpack_bits
-from bitlathe.contracts._block import Block, Layer, Network, Sample, Stage, Statistics
+from bitlathe.contracts._block import Block, Layer, Sample, Stage, Statistics
 from bitlathe.contracts._data import DataSource, Row
 from bitlathe.contracts._forks import is_forked
 from bitlathe.contracts._layout import LayerCall, LayerSpec, Layout, Link, Slot
 from bitlathe.contracts._limits import GridLimits
+from bitlathe.contracts._network import Floats, Network
 from bitlathe.contracts._panels import Panel
 from bitlathe.contracts._plan import Choice, Plan, PlannedLayer, Runtime
 from bitlathe.contracts._products import operand, product
@@ -26,6 +27,7 @@ __all__ = [
     "Choice",
     "DataSource",
     "Dialect",
+    "Floats",
     "Grid",
     "GridLimits",
     "Layer",

@@ -84,6 +84,10 @@ class Block(ABC):
     """The norm weights and biases, which an algorithm may adjust."""
     start: Mapping[str, QuantizedWeight]
     """An earlier algorithm's results, for this one to refine. Empty if there is none."""
+    output_hessians: Mapping[str, Sequence[Tensor]]
+    """By layer: how errors in its outputs raise the whole model's KL divergence, up to a factor.
+    Each tensor is a square on the diagonal, for the next band of rows. Experts and tables have
+    none, and it is empty unless the manifest says that the algorithm `weighs_outputs`."""
     limits: GridLimits
     device: torch.device
     generator: torch.Generator
@@ -161,46 +165,3 @@ class Block(ABC):
     @abstractmethod
     def note(self, message: str, layer: str | None = None) -> None:
         """Record a fallback or the like, for the user and the report."""
-
-
-class Network(ABC):
-    """The whole model, for a step that tunes it. One block is in memory at a time.
-
-    `grids` selects the quantized model, with these grids under its codes. None is the source.
-    A new walk ends the one before.
-    """
-
-    batch_count: int
-    """How many batches `backward` has gradients for. Each process holds a part of each."""
-    limits: GridLimits
-    generator: torch.Generator
-
-    @abstractmethod
-    def quantized(self, layer: str) -> QuantizedWeight:
-        """A layer as the algorithm left it."""
-
-    @abstractmethod
-    def forward(self, grids: Mapping[str, Grid] | None = None) -> Iterator[Tensor]:
-        """The logits of this process's part of each batch, in turn."""
-
-    @abstractmethod
-    def backward(
-        self, loss: Callable[[int, Tensor], Tensor], grids: Mapping[str, Grid] | None = None
-    ) -> Iterator[tuple[Block, Callable[[int], dict[str, Tensor]]]]:
-        """Each decoder block from the last to the first, and a function of a batch's number.
-
-        That gives the gradient of `loss(batch, logits)` in each of the block's layers, summed
-        over the processes.
-        """
-
-    @abstractmethod
-    def share(self, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Sum each layer's [out, groups] over the rows and the fused layers that share a scale."""
-
-    @abstractmethod
-    def note(self, message: str) -> None:
-        """Tell the user of progress, or of a fallback."""
-
-    @abstractmethod
-    def total(self, value: float) -> float:
-        """The sum over the processes. Branch on such a total, so that they stay in step."""

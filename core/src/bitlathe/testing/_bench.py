@@ -80,7 +80,8 @@ class Bench:
         users = [self.catalog.get("algorithm", options["algo"])]
         users += [self.plugin] if options.get("steps") else []
         if "target_bits" in options or any(p.manifest.calibration != "none" for p in users):
-            options |= {"dataset": token_rows(0), "nsamples": 8, "seqlen": _LENGTH, "batch_size": 4}
+            options |= {"dataset": token_rows(0), "blend": 0}
+            options |= {"nsamples": 8, "seqlen": _LENGTH, "batch_size": 4}
         others = [p.name for p in self.catalog.of_kind("listener") if p != self.plugin]
         options.setdefault("disable", others)
         output = output or self.folder / f"output-{next(self._numbers)}"

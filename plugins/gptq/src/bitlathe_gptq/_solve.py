@@ -8,7 +8,7 @@ The loss is the sum of L_jj^2 |v_j - Q_j|^2, so L_jj^2 is a column's importance 
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from operator import itemgetter
 
@@ -30,8 +30,12 @@ def solve(
     factor: Factor,
     regroup: bool = False,
     block_size: int = 128,
+    grids: Mapping[str, Grid] | None = None,
 ) -> dict[str, QuantizedWeight]:
-    """Quantize `targets`, which are laid out as `stack_weights(groups)` is."""
+    """Quantize `targets`, which are laid out as `stack_weights(groups)` is.
+
+    The observer chooses the grids, unless they are given.
+    """
     positions_by_scheme = defaultdict(list)
     for position, layer in enumerate(groups[0]):
         positions_by_scheme[layer.scheme].append(position)
@@ -42,7 +46,7 @@ def solve(
         rows = targets
         if len(positions_by_scheme) > 1:
             rows = torch.cat([parts[position] for position in positions], 1)
-        results |= _solve_alike(block, alike, rows, factor, regroup, block_size)
+        results |= _solve_alike(block, alike, rows, factor, regroup, block_size, grids)
     return results
 
 
@@ -53,11 +57,12 @@ def _solve_alike(
     factor: Factor,
     regroup: bool,
     block_size: int,
+    grids: Mapping[str, Grid] | None,
 ) -> dict[str, QuantizedWeight]:
     """`solve` for layers of one scheme."""
     scheme, heights = groups[0][0].scheme, [len(layer.weight) for layer in groups[0]]
     regroup = regroup and scheme.group_size != WHOLE_ROW
-    grids = _choose_grids(block, groups, targets, factor, regroup)
+    grids = grids or choose_grids(block, groups, targets, factor, regroup)
     whole = Grid.cat([grids[layer.name] for group in groups for layer in group])
     stacked = whole.split([sum(heights)] * len(groups))
 
@@ -79,9 +84,14 @@ def _solve_alike(
     return results
 
 
-def _choose_grids(
-    block: Block, groups: Sequence[Sequence[Layer]], targets: Tensor, factor: Factor, regroup: bool
+def choose_grids(
+    block: Block,
+    groups: Sequence[Sequence[Layer]],
+    targets: Tensor,
+    factor: Factor,
+    regroup: bool = False,
 ) -> dict[str, Grid]:
+    """The grids that `solve` would take."""
     importances = factor.lower.diagonal(dim1=1, dim2=2).square()
     if regroup:  # a group is then a run of columns in the order of their visits
         targets = take_columns(targets, factor.order.flip(1))

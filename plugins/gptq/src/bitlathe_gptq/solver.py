@@ -2,13 +2,14 @@
 
 from bitlathe_gptq._batches import Group, batches, estimate_memory, stack_weights
 from bitlathe_gptq._hessian import Factor, Hessian, factorize
-from bitlathe_gptq._solve import solve
+from bitlathe_gptq._solve import choose_grids, solve
 
 __all__ = [
     "Factor",
     "Group",
     "Hessian",
     "batches",
+    "choose_grids",
     "estimate_memory",
     "factorize",
     "solve",

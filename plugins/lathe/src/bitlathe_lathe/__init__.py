@@ -11,6 +11,10 @@ class LatheOptions(Options):
         description="Inherited error to repair, as a share; twice that in the last two blocks.",
     )
     damp: float = Field(0.2, ge=0, le=100, description="As a share of the Hessian's mean diagonal.")
+    two_sided: bool | None = Field(
+        None,
+        description="Also weigh each layer's outputs, by the whole model's loss. Default: off.",
+    )
 
 
 MANIFEST = AlgorithmManifest(
@@ -20,5 +24,7 @@ MANIFEST = AlgorithmManifest(
     options=LatheOptions,
     calibration="reference",
     observer="mse",
+    efforts={"best": {"two_sided": True}},
+    weighs_outputs=lambda options: bool(options.two_sided),
     features=GRID_FEATURES,
 )

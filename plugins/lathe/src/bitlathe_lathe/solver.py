@@ -15,6 +15,7 @@ from torch import Tensor
 from bitlathe.contracts import Block, QuantizedWeight, Sample, product
 from bitlathe_gptq import solver
 from bitlathe_lathe import LatheOptions
+from bitlathe_lathe._two_sided import has_output_hessians, solve_two_sided
 
 __all__ = ["solve_block"]
 
@@ -44,7 +45,9 @@ def solve_block(block: Block, options: LatheOptions) -> dict[str, QuantizedWeigh
             targets = torch.stack([drift.take() for drift in drifts.values()])
             targets = factor.divide(targets.addcmul_(weights, factor.damping[:, None]))
             targets = weights.lerp_(targets, repair)
-            results |= solver.solve(block, groups, targets, factor)
+            is_two_sided = options.two_sided and has_output_hessians(block, groups)
+            solve = solve_two_sided if is_two_sided else solver.solve
+            results |= solve(block, groups, targets, factor)
             del factor, targets, weights
         for name, weight in results.items():
             block.use(name, weight)

@@ -46,7 +46,7 @@ def model_card(report: dict[str, Any], result: Result, source_card: Path | None)
             else "the built-in, model-generated corpus"
         )
         if blend := recipe.get("blend"):
-            text += f", blended with {blend:.0%} of the built-in, model-generated corpus"
+            text += f", blended with {blend:.0%} or more of the built-in, model-generated corpus"
         lines.append(f"- Calibration: {tokens:,} tokens of {text}")
     lines += [
         f"\n`bitlathe.json` has it all, and [{PAGE_FILE}]({PAGE_FILE}) plots it.",
