@@ -55,14 +55,16 @@ def load(request):
 
     call = request["call"].removesuffix(")") + ", output_loading_info=True)"
     model, info = eval(call, {}, Names())
-    inputs = {"input_ids": torch.tensor(request["input_ids"]), "use_cache": False}
+    inputs = {name: torch.tensor(values) for name, values in request["inputs"].items()}
+    inputs = {n: t.to(model.dtype) if t.is_floating_point() else t for n, t in inputs.items()}
+    inputs["use_cache"] = False
     with torch.no_grad():
-        logits = model(**inputs).logits
+        logits = model(**inputs)[0]
         if "dtype='bfloat16'" in call:
             # Rounded activations magnify any difference, so 16-bit arithmetic would hide a fault.
             model, _ = eval(call.replace("'bfloat16'", "'float32'"), {}, Names())
             model.hf_quantizer.compressor.decompress_model(model)
-            logits = torch.nn.Module.float(model)(**inputs).logits
+            logits = torch.nn.Module.float(model)(**inputs)[0]
     return {"logits": logits.float().tolist(), "missing_keys": sorted(info["missing_keys"])}
 
 

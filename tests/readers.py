@@ -28,6 +28,8 @@ _NOT_MERGED = "issues during automatic conversion of the weights"
 # For each reason that a packer gives for transformers' refusal, how the load really fails.
 SYMPTOMS = {
     "does not load packed experts": _NO_EXPERTS,
+    "no route to packed experts": r"^missing keys:( \S+\.(experts|\w+_linear)\.\w+)+$|off by",
+    "fails as it sets up": "_init_weights.*object has no attribute 'weight'",
     "cannot merge packed experts": _NO_EXPERTS,
     "cannot merge float experts": _NOT_MERGED,
     "one symmetric scheme for all experts": _NOT_MERGED,
@@ -53,13 +55,17 @@ def transformers_verdict(result):
     return next(runtime for runtime in result.plan.runtimes if runtime.name == "transformers")
 
 
+def _as_batch(ids):
+    return ids if isinstance(ids, dict) else {"input_ids": ids}
+
+
 def expected_logits(output, ids, runtime):
     """Ours, with the experts' inputs in float if the plan says that the runtime leaves them so."""
     checkpoint = open_to_run(output, Access())
     if "it leaves the experts' inputs in float" in runtime.remarks:
         inputs = checkpoint.rounding.inputs
         checkpoint.rounding.inputs = {k: site for k, site in inputs.items() if ".experts." not in k}
-    return materialize(checkpoint, torch.device("cpu"))(input_ids=ids).logits
+    return materialize(checkpoint, torch.device("cpu"))(**_as_batch(ids))[0]
 
 
 def llama_cpp(program, *words):
@@ -142,7 +148,8 @@ class Readers:
             self._processes[packages] = self._start(packages)
         process, reply = self._processes[packages], self._folder / "reply.json"
         reply.unlink(missing_ok=True)
-        request = {"call": call, "input_ids": ids.tolist(), "reply": str(reply)}
+        inputs = {name: tensor.tolist() for name, tensor in _as_batch(ids).items()}
+        request = {"call": call, "inputs": inputs, "reply": str(reply)}
         print(json.dumps(request), file=process.stdin, flush=True)
         assert process.stdout.readline(), self._log(packages).read_text()[-2000:]
         return json.loads(reply.read_text())
@@ -165,9 +172,9 @@ class Readers:
         limit = 0.03 if is_bfloat16 or "gptqmodel" in runtime.usage else 0.01
         return None if error < limit + rounding else f"the logits are off by {error:.4f}"
 
-    def check_verdict(self, result):
+    def check_verdict(self, result, ids=None):
         """The result loads if its plan says so, and otherwise fails for the plan's reason."""
-        refusal, fault = transformers_verdict(result).refusal, self.fault(result)
+        refusal, fault = transformers_verdict(result).refusal, self.fault(result, ids)
         if refusal is None:
             assert fault is None, fault
             return

@@ -1,11 +1,13 @@
 """Every supported family runs block by block exactly, and reloads through a real reader."""
 
+import re
 from itertools import product
 
 import pytest
+import sweep
 import tiny
 import torch
-from outputs import packed_layers, tensors
+from outputs import divergence, packed_layers, tensors
 from readers import ROOT, llama_cpp_error, transformers_verdict
 
 import bitlathe
@@ -97,3 +99,23 @@ def test_load_at_8_bits_is_close_to_the_source(family, saved, run):
     loaded = bitlathe.load(run(saved(family), bits=8).output, device="cpu")(input_ids=ids).logits
     source = tiny.build(family)(input_ids=ids).logits
     assert 0 < ((loaded - source).norm(dim=-1) / source.norm(dim=-1)).median() < 0.02
+
+
+@pytest.mark.parametrize("family", ["llama4_text", "jetmoe", "longcat_flash"])
+def test_experts_of_other_classes_are_quantized_too(family, run, readers, tmp_path):
+    whole, batch = sweep.build(family), {"input_ids": tiny.token_rows(2, 24)}
+    source = tiny.save(whole, tmp_path / "source")
+    (ours,) = logits_block_by_block(opened(source)[0], [batch], tmp_path)
+    torch.testing.assert_close(ours, whole(**batch, use_cache=False).logits, atol=1e-5, rtol=1e-4)
+    plain, result = (run(source, algo=algo, force=True) for algo in ("rtn", "lathe"))
+    assert min(result.tokens_per_expert.values()) > 0
+    assert divergence(result) < divergence(plain)
+    readers.check_verdict(result)
+    if refusal := transformers_verdict(result).refusal:
+        readers.check_verdict(run(source, ignore=re.findall(r"--ignore (\w+)", refusal)))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", sweep.FAMILIES)
+def test_every_family_does_as_the_manual_says(family, tmp_path):
+    assert sweep.outcome(family, tmp_path) == sweep.listed().get(family)

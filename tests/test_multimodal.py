@@ -6,13 +6,13 @@ import json
 import pytest
 import tiny
 import transformers as tf
-from outputs import files
+from outputs import Recorder, files
 from PIL import Image
 
 import bitlathe
 from bitlathe.contracts import LayerSpec, Slot
 from bitlathe.errors import DataError
-from bitlathe.manifest import Options
+from bitlathe_multimodal import MultimodalOptions
 from bitlathe_multimodal._adapter import Multimodal
 
 TEMPLATE = (
@@ -64,6 +64,17 @@ def test_every_way_to_give_an_image(llava, run, readers, tmp_path):
     assert weights(run(llava, algo="lathe", dataset=[other])) != weights(result)
 
 
+def test_images_tokens_are_explained_and_their_size_can_be_set(llava, llama, run):
+    rows = [{"text": QUESTION, "image": Image.effect_noise((40, 20), 64)}] * 2
+    small = run(llava, algo="gptq", dataset=rows, image_size=8, listeners=[heard := Recorder()])
+    told = [notice for notice in heard.notices if "image" in notice]
+    assert len(told) == 2 and "saves no tokens" in told[0]
+    assert f"has {5 + len(QUESTION)} tokens, and about 4 of them" in told[1]
+    assert weights(small) != weights(run(llava, algo="gptq", dataset=rows))
+    with pytest.raises(bitlathe.errors.RecipeError, match="takes no images"):
+        bitlathe.plan(llama, image_size=8)
+
+
 def test_text_rows_pass_through_a_template_that_wants_parts(llava, run):
     result = run(llava, algo="gptq", dataset=[[{"role": "user", "content": "hello"}]])
     assert result.calibration_tokens == len("hello") + 2
@@ -85,7 +96,7 @@ def test_generation_branches_stay_in_float(saved):
     layout = bitlathe.plan(saved("llava")).layout
     name = "model.language_model.layers.0.mlp_moe_gen.up_proj"
     layout.layers[name] = LayerSpec(name=name, disk_name=name, shape=(64, 64), weight=Slot(name))
-    Multimodal(Options()).bitlathe_describe_model(layout)
+    Multimodal(MultimodalOptions()).bitlathe_describe_model(layout)
     assert "never reaches" in layout.layers[name].float_reason
 
 

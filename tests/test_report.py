@@ -70,6 +70,7 @@ def test_users_text_stays_text_and_the_licence_is_kept(run, tmp_path):
     assert header == {
         "license": "other",
         "license_name": "a: b",
+        "library_name": "transformers",
         "tags": ["bitlathe", "auto_round"],
     }
 

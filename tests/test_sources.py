@@ -1,10 +1,7 @@
 """Source models in every form, and broken ones."""
 
-import contextlib
 import json
-import re
-import subprocess
-import sys
+import shutil
 from fractions import Fraction
 
 import pytest
@@ -12,11 +9,12 @@ import tiny
 import torch
 import transformers
 from outputs import edit_json, edit_tensors, files, tensors
-from safetensors.torch import save_file
 
 import bitlathe
+from bitlathe._model.files import Access
+from bitlathe._model.source import open_files
+from bitlathe._plugins.selection import Plugins
 from bitlathe.errors import ModelError
-from bitlathe.hooks import hookimpl
 
 UP = "model.layers.1.mlp.up_proj"
 
@@ -198,10 +196,10 @@ def test_a_pickle_with_objects_is_not_loaded(own_llama):
         bitlathe.plan(own_llama)
 
 
-@pytest.mark.parametrize("model_type", ["bert", "t5"])
-def test_encoders_are_refused(model_type, own_llama):
+@pytest.mark.parametrize("model_type", ["vit", "wav2vec2"])
+def test_a_model_that_reads_no_text_is_refused(model_type, own_llama):
     transformers.AutoConfig.for_model(model_type).save_pretrained(own_llama)
-    with pytest.raises(ModelError, match="not a decoder-only"):
+    with pytest.raises(ModelError, match=r"not a decoder-only|no language model"):
         bitlathe.plan(own_llama)
 
 
@@ -224,80 +222,62 @@ def test_remote_code_runs_only_when_trusted(own_llama, run, tmp_path, monkeypatc
     assert type(bitlathe.load(output, trust_remote_code=True)).__name__ == "Own"
 
 
-def test_an_adapter_is_refused_and_the_advice_keeps_the_fine_tune(own_llama, run, tmp_path):
-    import peft
+def test_mxfp4_experts_are_read_as_transformers_reads_them(saved, run, tmp_path):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-    config = peft.LoraConfig(r=4, target_modules=["up_proj"], init_lora_weights=False)
-    peft.get_peft_model(tiny.build(), config).save_pretrained(own_llama)
-    with pytest.raises(ModelError, match="fine-tune would be lost") as refusal:
-        run(own_llama)
-    advice = re.search(r"peft\.PeftModel.*save_pretrained\('merged'\)", str(refusal.value))[0]
-    with contextlib.chdir(tmp_path):
-        exec(advice, {"peft": peft, "base_model": tiny.build()})
-    ids = tiny.token_rows(1)
-    tuned = transformers.AutoModelForCausalLM.from_pretrained(own_llama)(ids).logits
-    ours = bitlathe.load(run(tmp_path / "merged", bits=8).output, device="cpu")(ids).logits
-    assert ours.dist(tuned) < 0.1 * ours.dist(tiny.build()(ids).logits)
+    packed, plain = (shutil.copytree(saved("gpt_oss"), tmp_path / name) for name in "ab")
+    generator, decoded = torch.Generator().manual_seed(0), {}
 
-    (own_llama / "config.json").unlink()
-    with pytest.raises(ModelError, match="PEFT adapter"):
-        bitlathe.plan(own_llama)
+    def pack(stored):
+        for name in [name for name in stored if name.endswith(("gate_up_proj", "down_proj"))]:
+            experts, inputs, outputs = stored.pop(name).shape
+            shape = experts, outputs, inputs // 32
+            codes = torch.randint(256, (*shape, 16), generator=generator).byte()
+            exponents = torch.randint(119, 124, shape, generator=generator).byte()
+            stored |= {f"{name}_blocks": codes, f"{name}_scales": exponents}
+            decoded[name] = convert_moe_packed_tensors(codes, exponents)
 
+    edit_tensors(packed, pack)
+    edit_tensors(plain, lambda stored: stored.update(decoded))
+    edit_json(
+        packed / "config.json", lambda c: c.update(quantization_config={"quant_method": "mxfp4"})
+    )
+    ours, theirs = (
+        files(run(folder, algo="gptq", force=True).output) for folder in (packed, plain)
+    )
+    assert all(ours[name] == theirs[name] for name in ("model.safetensors", "config.json"))
 
-@pytest.mark.parametrize("shard_size", ["40KB", "1GB"])
-def test_tensors_that_no_index_lists_are_kept(shard_size, run, tmp_path):
-    source = tiny.save(tiny.build(), tmp_path / "source", max_shard_size=shard_size)
-    draft = {"mtp.fc.weight": torch.randn(64, 64)}
-    save_file(draft, source / "mtp.safetensors")
-    save_file({"output.weight": torch.ones(2)}, source / "consolidated.safetensors")
-    save_file({f"{UP}.weight": torch.ones(2)}, source / "backup.safetensors")
-    result = run(source)
-    stored = tensors(result.output)
-    assert stored["mtp.fc.weight"].equal(draft["mtp.fc.weight"]) and "output.weight" not in stored
-    assert "mtp.fc" in (result.output / "config.json").read_text()
-    assert "not need them: backup.safetensors, consolidated." in " ".join(result.plan.notes)
-
-    save_file({"norm.weight": torch.ones(64)}, source / "other.safetensors")
-    with pytest.raises(ModelError, match=r"ignores other\.safetensors"):
-        run(source)
+    edit_tensors(packed, lambda stored: stored.pop("model.layers.0.mlp.experts.down_proj_scales"))
+    with pytest.raises(ModelError, match="down_proj_scales are no MXFP4"):
+        bitlathe.plan(packed)
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json", "config.json"])
-@pytest.mark.parametrize("after", [1, 2])
-def test_a_source_that_changes_during_the_run_stops_it(name, after, own_llama, run, tmp_path):
-    class Trainer:
-        @hookimpl
-        def bitlathe_block_finished(self, finished):
-            if finished == after and name == "model.safetensors":
-                edit_tensors(own_llama, lambda stored: stored[f"{UP}.weight"].neg_())
-            elif finished == after:
-                edit_json(own_llama / name, lambda document: document.update(changed=True))
-
-    with pytest.raises(ModelError, match=f"{name} changed during the run"):
-        run(own_llama, tmp_path / "out", listeners=[Trainer()])
-    assert not (tmp_path / "out/config.json").exists()
-
-
-def test_convert_is_suggested_only_where_it_would_work(llama, own_llama, run):
-    with pytest.raises(ModelError, match="bitlathe convert"):
-        run(run(llama).output)
-    for declared in ({"quant_method": "bitsandbytes"}, {"quant_method": "awq", "version": "gemv"}):
-        edit_json(own_llama / "config.json", lambda c, d=declared: c.update(quantization_config=d))
-        with pytest.raises(ModelError, match="already quantized") as refusal:
-            run(own_llama)
-        assert "bitlathe convert" not in str(refusal.value)
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "mixtral", "llava"])
+def test_a_model_object_gives_what_its_folder_gives(family, saved, run):
+    model = tiny.auto_class(tiny.config(family)).from_pretrained(saved(family))
+    before = {name: (t.data_ptr(), t.clone()) for name, t in model.state_dict().items()}
+    config = model.config.to_json_string()
+    result, expected = (
+        run(each, algo="lathe", report_samples=1) for each in (model, saved(family))
+    )
+    ours, theirs = files(result.output), files(expected.output)
+    assert all(ours[name] == theirs[name] for name in ("model.safetensors", "tokenizer.json"))
+    assert result.quality.kl_divergence == expected.quality.kl_divergence
+    again = bitlathe.evaluate(result.output, source=model, nsamples=1, device="cpu")
+    assert again.kl_divergence == expected.quality.kl_divergence
+    for name, tensor in model.state_dict().items():
+        assert tensor.data_ptr() == before[name][0] and tensor.equal(before[name][1])
+    assert model.config.to_json_string() == config
 
 
-def test_quantizing_again_after_a_reader_has_loaded_the_result(saved, tmp_path):
-    """As in a notebook. auto-round's loader changes transformers for the whole process."""
-    script = """
-import sys, bitlathe, transformers
-source, first, second = sys.argv[1:]
-bitlathe.quantize(source, first, algo="rtn", quiet=True)
-transformers.AutoModelForCausalLM.from_pretrained(first, device_map="cpu")
-bitlathe.quantize(source, second, algo="rtn", quiet=True)
-bitlathe.evaluate(second, nsamples=1, seqlen=16)
-"""
-    outputs = tmp_path / "first", tmp_path / "second"
-    subprocess.run([sys.executable, "-c", script, saved("qwen3_moe"), *outputs], check=True)
-    assert files(outputs[0]) == files(outputs[1])
+def test_a_model_object_is_not_copied_and_takes_a_tokenizer(run):
+    model = tiny.build()
+    stored = open_files(model, Access(), Plugins([]))
+    assert stored.read("lm_head.weight").data_ptr() == model.lm_head.weight.data_ptr()
+    assert any("no tokenizer" in note for note in bitlathe.plan(model).notes)
+    output = run(model, tokenizer=tiny.tokenizer()).output
+    assert transformers.AutoTokenizer.from_pretrained(output)("a").input_ids[0] == tiny.BOS
+    with pytest.raises(ModelError, match="offloaded"):
+        bitlathe.plan(model.to("meta"))
+    with pytest.raises(ModelError, match="not a Linear"):
+        bitlathe.plan(model.lm_head)

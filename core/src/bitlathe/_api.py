@@ -9,18 +9,19 @@ import torch
 from bitlathe._checkpoint.load import materialize
 from bitlathe._checkpoint.verify import open_to_run, verify_checkpoint
 from bitlathe._checkpoint.writer import Destination
-from bitlathe._console.progress import Progress
+from bitlathe._console.progress import Notices, Progress
 from bitlathe._engine.device import choose_device
 from bitlathe._jobs import convert as converting
 from bitlathe._jobs import evaluate as evaluating
 from bitlathe._jobs import quantize as quantizing
 from bitlathe._model.files import Access, Location
+from bitlathe._model.source import Source
 from bitlathe.contracts import DataSource, Plan, Quality, Result, Verification
 from bitlathe.errors import RecipeError
 
 
 def quantize(
-    model: Location,
+    model: Source,
     output: Location,
     *,
     overwrite: bool = False,
@@ -28,19 +29,29 @@ def quantize(
     listeners: Sequence[object] = (),
     **options: Any,
 ) -> Result:
-    """Quantize a model folder or Hub id into `output`, resuming an unfinished run there.
+    """Quantize a model into `output`, resuming an unfinished run there.
 
-    `options` are the command's flags with underscores, such as `algo="gptq", group_size=64`.
-    `dataset` may also be a list of rows, and `recipe` a parsed config. `listeners` are objects
-    that implement listener hooks.
+    `model` is a folder or a Hub id, of a model or of a LoRA. It may also be a transformers model,
+    which is neither changed nor copied. Its tokenizer then comes from where it was loaded from,
+    unless you pass `tokenizer=`.
+
+    `options` are the command's flags with underscores. `dataset` may also be a list of rows, and
+    `recipe` a parsed config. `listeners` are objects that implement listener hooks.
+
+        result = bitlathe.quantize("HuggingFaceTB/SmolLM2-135M", "out", group_size=32)
+        print(result.plan.output_bytes, result.quality.verdict)
     """
     with Progress(quiet) as progress:
         folder = Path(output).expanduser()
         return quantizing.quantize(model, folder, overwrite, options, [*listeners, progress])
 
 
-def plan(model: Location, **options: Any) -> Plan:
-    """What `quantize` would do with the same options, from the config and tensor headers alone."""
+def plan(model: Source, **options: Any) -> Plan:
+    """What `quantize` would do with the same options, from the config and tensor headers alone.
+
+    plan = bitlathe.plan("HuggingFaceTB/SmolLM2-135M", scheme="FP8_DYNAMIC")
+    print([runtime.name for runtime in plan.runtimes if not runtime.refusal])
+    """
     return quantizing.plan(model, options)
 
 
@@ -58,6 +69,8 @@ def convert(
     """Write a checkpoint's codes in another format. Only with `lossy` may any weight change.
 
     `options` are `force`, `trust_remote_code`, `disable`, and those of the packer and listeners.
+
+        bitlathe.convert("out", "out-gptq", format="auto_gptq")
     """
     keywords = {"format": format, "lossy": lossy, **options}
     with Progress(quiet) as progress:
@@ -66,14 +79,19 @@ def convert(
 
 
 def evaluate(checkpoint: Location, **options: Any) -> Quality:
-    """`compare` for one checkpoint."""
+    """`compare` for one checkpoint.
+
+    quality = bitlathe.evaluate("out", dataset=["Text of your own, to score it on."])
+    print(quality.kl_divergence, quality.kl_standard_error)
+    """
     return compare([checkpoint], **options)[0]
 
 
 def compare(
     checkpoints: Sequence[Location],
     *,
-    source: Location | None = None,
+    source: Source | None = None,
+    lora: Location | None = None,
     dataset: Any = None,
     dataset_config: str | None = None,
     dataset_split: str | None = None,
@@ -83,17 +101,25 @@ def compare(
     device: str | None = None,
     trust_remote_code: bool = False,
     disable: Sequence[str] = (),
+    quiet: bool = False,
 ) -> list[Quality]:
     """Score checkpoints against their source model, on the same text, which none has seen.
 
-    `seqlen` defaults to 512, or to the model's limit if that is lower.
+    `source` defaults to the one that they record, and `lora` is merged into a given one. `seqlen`
+    defaults to 512, or to the model's limit if that is lower.
+
+        for quality in bitlathe.compare(["out", "out-gptq"], nsamples=4):
+            print(quality.size, quality.kl_p99)
     """
     if not checkpoints or isinstance(checkpoints, str):
         raise RecipeError("compare takes a list of checkpoints.")
     rows = list(dataset) if hasattr(dataset, "__next__") else dataset  # it is read twice
     data = DataSource(rows, dataset_config, dataset_split, dataset_column, held_out=True)
     chosen, access = choose_device(device), Access(trust_remote_code, disable)
-    return evaluating.evaluate(checkpoints, source, data, nsamples, seqlen, chosen, access)
+    listeners = [] if quiet else [Notices()]
+    return evaluating.evaluate(
+        checkpoints, source, lora, data, nsamples, seqlen, chosen, access, listeners
+    )
 
 
 def load(
@@ -107,6 +133,8 @@ def load(
     """A transformers model with the checkpoint's weights dequantized. It saves no memory.
 
     `dtype` defaults to float32 on a CPU, and to the model's own type elsewhere.
+
+        model = bitlathe.load("out", device="cpu")
     """
     chosen = choose_device(device)
     opened = open_to_run(checkpoint, Access(trust_remote_code, disable))
@@ -116,5 +144,8 @@ def load(
 def verify(
     checkpoint: Location, *, trust_remote_code: bool = False, disable: Sequence[str] = ()
 ) -> Verification:
-    """Check a checkpoint in any installed format. It is sound if `problems` is empty."""
+    """Check a checkpoint in any installed format. It is sound if `problems` is empty.
+
+    assert not bitlathe.verify("out").problems
+    """
     return verify_checkpoint(checkpoint, Access(trust_remote_code, disable))

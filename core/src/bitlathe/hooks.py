@@ -14,6 +14,7 @@ from torch import Tensor
 
 from bitlathe.contracts import (
     Block,
+    Change,
     Choice,
     DataSource,
     Grid,
@@ -24,6 +25,7 @@ from bitlathe.contracts import (
     Network,
     Plan,
     PlannedLayer,
+    Prediction,
     Quality,
     QuantizedWeight,
     Reading,
@@ -53,11 +55,44 @@ def bitlathe_describe_model(layout: Layout) -> None:
 
 @_hookspec(firstresult=True)
 def bitlathe_encode_images(
-    messages: list[dict[str, Any]], images: list[Any], processor: Callable[[], Any]
+    messages: list[dict[str, Any]],
+    images: list[Any],
+    processor: Callable[[], Any],
+    notice: Callable[[str], None],
 ) -> dict[str, Tensor] | None:
     """Turn a calibration row that holds images into the arguments of one forward pass.
 
     Each image is a path, bytes or a PIL image. `processor()` gives the model's processor.
+    """
+
+
+@_hookspec(firstresult=True)
+def bitlathe_choose_class(config: Any, files: Sequence[str]) -> str | None:
+    """The name of the auto class that builds a model with a `Task`. None for a decoder.
+
+    `config` is transformers', and `files` are the names of the model's side files.
+    """
+
+
+@_hookspec(firstresult=True)
+def bitlathe_encode_row(
+    row: Row, layout: Layout, tokenizer: Any, processor: Callable[[], Any], length: int
+) -> dict[str, Tensor] | None:
+    """For a `Task`: one forward pass's arguments, if the row is no mere run of text."""
+
+
+@_hookspec(firstresult=True)
+def bitlathe_frame_tokens(ids: list[int], layout: Layout, tokenizer: Any) -> dict[str, Tensor]:
+    """For a `Task`: one forward pass's arguments, from a run of text and no longer than it."""
+
+
+@_hookspec(firstresult=True)
+def bitlathe_predict(
+    outputs: Iterable[tuple[dict[str, Tensor], Tensor]], layout: Layout, folder: Path
+) -> Iterable[Prediction]:
+    """For a `Task`: what to score, from each pass's arguments and its logits or last states.
+
+    `folder` holds the source's side files.
     """
 
 
@@ -74,6 +109,18 @@ def bitlathe_decode_source(
     tensors: StoredTensors, config: Mapping[str, Any]
 ) -> StoredTensors | None:
     """Present an encoded source's tensors as plain floats. None for any other source."""
+
+
+@_hookspec(firstresult=True)
+def bitlathe_find_base(settings: Mapping[str, Any]) -> tuple[str, str | None] | None:
+    """The base and the revision that this adapter_config.json names. Raise to refuse it."""
+
+
+@_hookspec(firstresult=True)
+def bitlathe_read_adapter(
+    settings: Mapping[str, Any], tensors: StoredTensors, layout: Layout
+) -> Mapping[str, Change] | None:
+    """What it changes in the base that `layout` describes, by any name of each parameter."""
 
 
 # Observers
@@ -331,12 +378,16 @@ def bitlathe_block_finished(name: str, finished: int, total: int, resumed: bool)
 
 @_hookspec
 def bitlathe_checkpoint_staged(
-    result: Result, folder: Path, trust_remote_code: bool, disabled: list[str]
+    result: Result,
+    folder: Path,
+    trust_remote_code: bool,
+    disabled: list[str],
+    score: Callable[[int], Quality],
 ) -> Quality | None:
     """A verified checkpoint waits in `folder` to be moved to `result.output`. Add files now.
 
-    The last two arguments are the user's, for a listener that opens the checkpoint. One that
-    scores it returns the score, which the run then reports.
+    The next two arguments are the user's, for a listener that opens the checkpoint. `score(n)`
+    compares it with its source on n held-out sequences. The run reports a score that is returned.
     """
 
 

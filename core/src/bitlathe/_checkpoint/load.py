@@ -15,7 +15,7 @@ from transformers import GenerationConfig
 from bitlathe._checkpoint.reader import Checkpoint
 from bitlathe._model.activations import Rounding
 from bitlathe._model.describe import tied_parameters
-from bitlathe._model.model import assign
+from bitlathe._model.model import Model, assign
 from bitlathe._model.skeleton import build_skeleton, quiet_transformers
 from bitlathe.contracts import LayerCall, Layout, Slot, hadamard
 
@@ -23,25 +23,31 @@ from bitlathe.contracts import LayerCall, Layout, Slot, hadamard
 def materialize(
     checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | None = None
 ) -> Any:
-    dtype = dtype or (torch.float32 if device.type == "cpu" else checkpoint.model.dtype)
-    model = _rounding_skeleton(checkpoint)
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    ties, stored = tied_parameters(model), checkpoint.model.layout.sources
+    return fill(_rounding_skeleton(checkpoint), checkpoint.model, device, dtype)
+
+
+def fill(
+    skeleton: Any, model: Model, device: torch.device, dtype: torch.dtype | None = None
+) -> Any:
+    """Give a skeleton all of the model's weights."""
+    dtype = dtype or (torch.float32 if device.type == "cpu" else model.dtype)
+    parameters = dict(skeleton.named_parameters(remove_duplicate=False))
+    ties, stored = tied_parameters(skeleton), model.layout.sources
     loaded: dict[str, torch.Tensor] = {}
-    for name in (name for names in checkpoint.model.contents.values() for name in names):
+    for name in (name for names in model.contents.values() for name in names):
         partner = ties.get(name, "")
         if partner in loaded and not (name in stored and partner in stored):
             loaded[name] = loaded[partner]
             continue
         is_parameter = name in parameters
-        tensor = checkpoint.model.read([name], dtype if is_parameter else torch.float32)[name]
+        tensor = model.read([name], dtype if is_parameter else torch.float32)[name]
         loaded[name] = torch.nn.Parameter(tensor.to(device), False) if is_parameter else tensor
-    assign(model, loaded)
-    model.config.dtype = dtype
+    assign(skeleton, loaded)
+    skeleton.config.dtype = dtype
     # The file may be absent, or hold settings that transformers no longer accepts.
     with suppress(OSError, ValueError), quiet_transformers():
-        model.generation_config = GenerationConfig.from_pretrained(checkpoint.files.folder)
-    return model.to(device)
+        skeleton.generation_config = GenerationConfig.from_pretrained(model.files.folder)
+    return skeleton.to(device)
 
 
 def _rounding_skeleton(checkpoint: Checkpoint) -> Any:
@@ -49,7 +55,7 @@ def _rounding_skeleton(checkpoint: Checkpoint) -> Any:
     modules = [name for name in rounding.inputs if not layout.layers[name].is_expert]
     if len(modules) == len(rounding.inputs):
         # A fresh one, because adapters have rewired the checkpoint's own.
-        model = build_skeleton(checkpoint.files, runnable=True)
+        model = build_skeleton(checkpoint.files, checkpoint.plugins, runnable=True)
     else:
         # Only that rewiring shows each expert's inputs.
         model = checkpoint.model.skeleton

@@ -1,6 +1,5 @@
 """Open a checkpoint that is one file, which describes its own model."""
 
-import shutil
 import tempfile
 from collections.abc import Callable
 from fnmatch import fnmatch
@@ -8,7 +7,7 @@ from pathlib import Path
 
 from bitlathe import hooks
 from bitlathe._checkpoint.folder import write_json
-from bitlathe._model.files import Access, ModelFiles
+from bitlathe._model.files import Access, ModelFiles, copy_files
 from bitlathe._model.side_files import side_files
 from bitlathe._plugins.discovery import Catalog
 from bitlathe._plugins.selection import Plugins
@@ -29,9 +28,8 @@ class LoneFile(ModelFiles):
         record = read_record(path.parent)
         if record and path.name in record.files:
             present = [name for name in record.files if (path.parent / name).is_file()]
-            for name in [RECORD_FILE, *side_files(path.parent, present, all_code=False)]:
-                (folder / name).parent.mkdir(exist_ok=True)
-                shutil.copyfile(path.parent / name, folder / name)
+            names = [RECORD_FILE, *side_files(path.parent, present, all_code=False)]
+            copy_files(path.parent, names, folder)
         super().__init__(folder, access)
         self.name = str(self._path)
 

@@ -80,7 +80,7 @@ class Checkpoint:
         self.packer = packer
         self.plugins = Plugins([packer, *always_on(catalog, ["adapter"], access.disabled)])
         reading = self._read_config(location)
-        skeleton = build_skeleton(self.files, runnable=runnable)
+        skeleton = build_skeleton(self.files, self.plugins, runnable=runnable)
         stored_packed = self._open_weights(reading, skeleton)
 
         stored = _WithStandIns(self.files, stored_packed)

@@ -1,6 +1,5 @@
 """One format's checkpoint, while it is in the working folder."""
 
-import shutil
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -12,6 +11,7 @@ from bitlathe import hooks
 from bitlathe._checkpoint.folder import write_json
 from bitlathe._checkpoint.packing import pack_layer, unpack_layer
 from bitlathe._checkpoint.shards import Shards
+from bitlathe._model.files import copy_files
 from bitlathe._model.model import Model
 from bitlathe._plan.target import Target
 from bitlathe._recipe.record import RECORD_FILE, Record
@@ -93,9 +93,7 @@ class Staging:
                 tensors=self.shards,
                 path=self.folder / container,
             )
-        for name in side_files:
-            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(files.folder / name, self.folder / name)
+        copy_files(files.folder, side_files, self.folder)
         for name in target.packer.manifest.config_files:
             write_json(self.folder / name, target.config)
         self.write_record(record)
@@ -113,13 +111,7 @@ class Staging:
         write_json(self.folder / RECORD_FILE, record.model_dump(mode="json"))
 
     def _stored_parts(self, parameter: str) -> dict[str, Slot]:
-        layout = self._model.layout
-        keys = layout.sources[parameter]
-        if self._model.conversion.is_direct(parameter):
-            return {keys[0]: Slot(parameter)}
-        layers = (spec for spec in layout.layers.values() if spec.weight.parameter == parameter)
-        parts = {f"{spec.source_name}.weight": spec.weight for spec in layers}
-        if parts.keys() != set(keys):
+        if not (parts := self._model.stored_parts(parameter)):
             raise RecipeError(
                 f"A step changes {parameter}, which stays in float and is stored in a form that "
                 "cannot be written back: quantize it, or leave the step out."

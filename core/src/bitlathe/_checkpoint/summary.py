@@ -62,6 +62,7 @@ class Summary:
             plan=target.plan,
             format=target.packer.name,
             source=source,
+            base=provenance.base,
             calibration_tokens=0 if provenance.converted_from else provenance.calibration_tokens,
             quality=self.qualities.get(target.packer.name),
             **self.blocks.model_dump(exclude={"checksum"}),

@@ -26,11 +26,12 @@ WORK_FOLDER = ".bitlathe-work"
 STATE_VERSION = 2
 _STATE_FILE = "state.json"
 # A file may move, and activations may be kept anywhere, without changing the result.
-_INCIDENTAL = {"source", "dataset", "offload_activations", "calibration_tokens"}
+_INCIDENTAL = {"source", "base", "dataset", "offload_activations", "calibration_tokens"}
 # These change the bytes and not the meaning, so hours of work outlive an upgrade.
 _TOLERATED = {"versions", "device"}
 _WORDS = {
     "revision": "the model",
+    "base_revision": "the base model",
     "data_digest": "the calibration data",
     "converted_from": "the checkpoint",
 }

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any, Self
 
@@ -33,6 +34,8 @@ from bitlathe.errors import OutputError, PluginError
 
 OnLeader = Callable[[Callable[[], Any]], Any]
 """Runs an action in the one process that may touch the disk, and gives all of them its result."""
+Score = Callable[[Path, int], Quality]
+"""Scores the checkpoint in a folder, on so many sequences."""
 
 
 @dataclass(frozen=True)
@@ -140,11 +143,11 @@ class Writer:
         tune(self._stored(self._units), TuningFile(self._workspace.tuning, self._on_leader))
         self._on_leader(self._blocks.store_tuned)
 
-    def publish(self, seconds: Mapping[str, float]) -> Result:
+    def publish(self, seconds: Mapping[str, float], score: Score) -> Result:
         """Verify the checkpoints, and move them into place. `seconds` is the time before them."""
         self._wait()
         self._announce_resumed(before=None)
-        summary: Summary = self._on_leader(partial(self._complete, seconds))
+        summary: Summary = self._on_leader(partial(self._complete, seconds, score))
         self._exits.close()
         for message, layers in summary.blocks.notes.items():
             self._plugins.notice(f"{some(layers)}: {message}.")
@@ -169,8 +172,8 @@ class Writer:
             self._announce_block(resumed=False)
 
     def _claim(self, exits: ExitStack) -> None:
-        for target in self._targets:
-            check_destination(self._folder / target.subfolder, self._model.files.folder)
+        for target, source in product(self._targets, self._model.files.own_folders):
+            check_destination(self._folder / target.subfolder, source)
         if len(self._targets) > 1 and (self._folder / "config.json").exists():
             raise OutputError(
                 f"{self._folder} holds a model, and several formats go in subfolders beside it: "
@@ -225,12 +228,12 @@ class Writer:
     def _stored(self, names: Sequence[str]) -> Mapping[str, BlockResult]:
         return _Finished(names, lambda name: self._on_leader(partial(self._blocks.read, name)))
 
-    def _complete(self, seconds: Mapping[str, float]) -> Summary:
+    def _complete(self, seconds: Mapping[str, float], score: Score) -> Summary:
         finished = self._workspace.finished
         records = [finished[unit] for unit in self._units if unit in finished]
         summary = Summary.of(self._provenance, records).plus(seconds)
         if not self._workspace.is_whole:
-            summary = self._let_listeners_add(self._fill_and_verify(summary))
+            summary = self._let_listeners_add(self._fill_and_verify(summary), score)
         for notice in self._workspace.publish([target.subfolder for target in self._targets]):
             self._plugins.notice(notice)
         return summary
@@ -256,7 +259,7 @@ class Writer:
         clock.lap("verify")
         return summary.plus(clock.seconds)
 
-    def _let_listeners_add(self, summary: Summary) -> Summary:
+    def _let_listeners_add(self, summary: Summary, score: Score) -> Summary:
         access, qualities = self._model.files.access, {}
         for staging in self._blocks.stagings:
             target = staging.target
@@ -266,6 +269,7 @@ class Writer:
                 folder=staging.folder,
                 trust_remote_code=access.trust_remote_code,
                 disabled=list(access.disabled),
+                score=partial(score, staging.folder),
             )
             for reply in replies:
                 if isinstance(reply, Quality):
@@ -277,6 +281,7 @@ class Writer:
     def _remember_places(self) -> None:
         try:
             remember(self._provenance.source, self._provenance.revision)
+            remember(self._provenance.base, self._provenance.base_revision)
             remember(self._targets[0].plan.recipe.dataset, self._provenance.data_digest)
         except OSError as error:
             self._plugins.notice(

@@ -55,7 +55,9 @@ def of_result(result: Result) -> dict[str, Any]:
 
 
 def of_quality(quality: Quality) -> dict[str, Any]:
-    return {**asdict(quality), "verdict": quality.verdict, "ruined": quality.is_ruined}
+    own = quality.on_own_data and of_quality(quality.on_own_data)
+    words = {"verdict": quality.verdict, "ruined": quality.is_ruined}
+    return asdict(quality) | {"on_own_data": own} | words
 
 
 def of_runtimes(runtimes: list[Runtime]) -> list[dict[str, Any]]:

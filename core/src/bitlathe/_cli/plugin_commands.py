@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from bitlathe._cli.shared import AsJson, Debug, print_json, reported
+from bitlathe._cli.shared import AsJson, Command, Debug, Group, print_json, reported
 from bitlathe._plugins.discovery import Catalog
 from bitlathe.errors import PluginError
 
@@ -15,10 +15,10 @@ Name = Annotated[str, typer.Argument(metavar="NAME", help="What users call it.")
 
 
 def build_group() -> typer.Typer:
-    group = typer.Typer()
+    group = typer.Typer(cls=Group)
     group.callback(invoke_without_command=True)(show)
-    group.command()(new)
-    group.command()(check)
+    group.command(cls=Command)(new)
+    group.command(cls=Command)(check)
     return group
 
 

@@ -9,13 +9,39 @@ from importlib import import_module
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from bitlathe._cli.signals import INTERRUPTED, unwind_on_interrupt
 from bitlathe.errors import BitlatheError
 
 Debug = Annotated[bool, typer.Option("--debug", help="Show a traceback on failure.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else.")]
+Quiet = Annotated[bool, typer.Option("--quiet", help="Print no progress and no notices.")]
+Device = Annotated[
+    str | None, typer.Option(metavar="DEVICE", help="Default: a GPU if there is one.")
+]
+Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")]
+Disable = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Leave out a plugin.")]
 RANK = os.environ.get("RANK", "0") if os.environ.get("WORLD_SIZE", "1") != "1" else "0"
+
+
+class Command(TyperCommand):
+    """Its help gives a switch no type, since a switch takes no value."""
+
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _without_switch_types(super().get_params(ctx))
+
+
+class Group(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _without_switch_types(super().get_params(ctx))
+
+
+def _without_switch_types(parameters: list[Any]) -> list[Any]:
+    for parameter in parameters:
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    return parameters
 
 
 def print_json(document: Any) -> None:

@@ -11,6 +11,14 @@ from bitlathe.contracts import Plan, Result
 from bitlathe.hooks import hookimpl
 
 
+class Notices:
+    """For a job whose own output is its result."""
+
+    @hookimpl
+    def bitlathe_notice(self, message: str) -> None:
+        views.console(stderr=True).print(message)
+
+
 class Progress:
     def __init__(self, quiet: bool) -> None:
         self._out = views.console()
@@ -22,8 +30,9 @@ class Progress:
             disable=quiet or not self._out.is_terminal,
         )
         self._task = self._bar.add_task("Preparing", total=None)
-        self._started = self._since = time.monotonic()
-        self._timed_blocks = 0
+        self._started = time.monotonic()
+        self._first_done: tuple[int, float] | None = None
+        """The number of this attempt's first block, and when it was finished."""
 
     def __enter__(self) -> Self:
         return self
@@ -40,18 +49,18 @@ class Progress:
     @hookimpl
     def bitlathe_notice(self, message: str) -> None:
         self._out.print(message)
-        if not self._timed_blocks:
-            self._since = time.monotonic()
 
     @hookimpl
     def bitlathe_block_finished(self, finished: int, total: int, resumed: bool) -> None:
         text = f"Block {finished} of {total}"
         if resumed:
-            self._since = time.monotonic()
             text += " was already done"
+        elif self._first_done is None:
+            # It also paid for the embeddings and for compiling kernels, so its time says little.
+            self._first_done = finished, time.monotonic()
         else:
-            self._timed_blocks += 1
-            left = (time.monotonic() - self._since) / self._timed_blocks * (total - finished)
+            first, since = self._first_done
+            left = (time.monotonic() - since) / (finished - first) * (total - finished)
             text += f", {timedelta(seconds=round(left))} left"
         self._bar.update(self._task, completed=finished, total=total, description=text)
         if self._bar.disable:

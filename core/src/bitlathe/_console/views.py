@@ -1,5 +1,6 @@
 """Plans and results, for people."""
 
+import os
 import re
 import shlex
 import sys
@@ -14,10 +15,12 @@ from rich.table import Table
 from bitlathe._support.text import some
 from bitlathe.contracts import DataSource, Plan, Quality, Result, Runtime, Verification
 
+_PIPED_WIDTH = 100
+
 
 def console(stderr: bool = False) -> Console:
     # Names and messages come from users' files, so nothing in them is read as markup.
-    width = None if sys.stdout.isatty() else 160
+    width = None if sys.stdout.isatty() or "COLUMNS" in os.environ else _PIPED_WIDTH
     return Console(
         markup=False, emoji=False, highlight=False, soft_wrap=True, width=width, stderr=stderr
     )
@@ -86,13 +89,18 @@ def show_plan(plan: Plan, out: Console) -> None:
     if named:
         out.print(f"Names     {sum(named)} of {len(named)} listed names match a layer")
     _show_runtimes(plan.runtimes, out)
-    splits = ", ".join(str(size) for size in plan.tensor_parallel_sizes if size > 1)
-    over = f"over {splits} GPUs" if splits else "no"
-    out.print(f"Splits    {over} (tensor parallel)")
+    if len(plan.runtimes) > 1 and not plan.layout.task:
+        out.print(f"GPUs      {_splits(plan.tensor_parallel_sizes)}")
     for note in plan.notes:
         out.print(f"Note      {note}", style="yellow")
     for problem in plan.problems:
         out.print(f"Problem   {problem}", style="red")
+
+
+def _splits(sizes: list[int]) -> str:
+    if several := [str(size) for size in sizes if size > 1]:
+        return f"A server can run it on one GPU, or spread each layer over {' or '.join(several)}."
+    return "A server must keep each layer on one GPU: its heads or groups do not divide evenly."
 
 
 def show_result(result: Result, seconds: float, out: Console) -> None:
@@ -104,6 +112,8 @@ def show_result(result: Result, seconds: float, out: Console) -> None:
         if each.plan.size_advice:
             out.print(f"  {'Size:':<14}{each.plan.size_advice}")
         out.print(f"  {'Score:':<14}{_score(each.quality)}")
+        if own := each.quality and each.quality.on_own_data:
+            out.print(f"  {'On your data:':<14}{_score(own)}")
         for runtime in each.plan.runtimes:
             if not runtime.refusal:
                 out.print(f"  {runtime.name + ':':<14}{runtime.usage_for(str(each.output))}")
@@ -136,27 +146,16 @@ def ruin_warning(result: Result) -> str | None:
 def _score(quality: Quality | None) -> str:
     if quality is None:
         return "not measured"
+    cosine = quality.cosine_similarity
     return (
-        f"{quality.verdict}. It picks the same next token {quality.top1_agreement:.1%} of the "
-        f"time, at a KL divergence of {quality.kl_divergence:.4f}, on {quality.tokens:,} tokens."
-    )
+        f"{quality.verdict}. It picks the same {quality.choice} {quality.top1_agreement:.1%} of "
+        f"the time, at a KL divergence of {quality.kl_divergence:.4f}, "
+        f"on {quality.tokens:,} tokens."
+    ) + (f" Its embeddings have a cosine of {cosine:.4f} to the source's." if cosine else "")
 
 
-def show_scores(rows: list[dict[str, Any]], text: str, out: Console) -> None:
-    columns = []
-    for row in rows:
-        if "tasks" in row:
-            metrics = ((f"{t} {m}", v) for t, own in row["tasks"].items() for m, v in own.items())
-            columns.append({title: f"{value:.4f}" for title, value in metrics})
-            continue
-        columns.append(
-            {
-                "Perplexity": f"{row['perplexity']:.3f}",
-                "KL divergence": f"{row['kl_divergence']:.4f}",
-                "Top-1 agreement": f"{row['top1_agreement']:.1%}",
-                "In words": row["verdict"],
-            }
-        )
+def show_scores(rows: list[dict[str, Any]], out: Console) -> None:
+    columns = [_task_cells(row) if "tasks" in row else _score_cells(row) for row in rows]
     table = Table("", *(row["checkpoint"] for row in rows), box=None, pad_edge=False)
     for column in table.columns:
         column.overflow = "fold"
@@ -164,10 +163,36 @@ def show_scores(rows: list[dict[str, Any]], text: str, out: Console) -> None:
         table.add_row(title, *(column.get(title, "") for column in columns))
     out.print(table, soft_wrap=False)
     if "tokens" in (first := rows[0]):
-        out.print(
-            f"\nOn {first['tokens']:,} tokens of {text}, where the source's perplexity is "
-            f"{first['source_perplexity']:.3f}."
-        )
+        out.print(f"\nOn {first['tokens']:,} tokens of {first['text']}.", end=" ")
+        if first["source_perplexity"]:
+            out.print(f"The source's perplexity is {first['source_perplexity']:.3f}.")
+        else:
+            out.print(f"KL and agreement are of the {first['choice']}.")
+    for number, own in enumerate(first.get("answers", ())):
+        out.print(f"\nPrompt: {own['prompt']}", style="bold")
+        out.print(f"  The source: {own['source']!r}")
+        for row in rows:
+            out.print(f"  {row['checkpoint']}: {row['answers'][number]['answer']!r}")
+
+
+def _task_cells(row: dict[str, Any]) -> dict[str, str]:
+    metrics = ((f"{task} {m}", v) for task, own in row["tasks"].items() for m, v in own.items())
+    return {title: f"{value:.4f}" for title, value in metrics}
+
+
+def _score_cells(row: dict[str, Any]) -> dict[str, str]:
+    cells = {
+        "Size": filesize.decimal(row["size"]),
+        "Bits per weight": f"{row['bits_per_weight']:.2f}",
+        "KL divergence": f"{row['kl_divergence']:.4f} +/- {row['kl_standard_error']:.4f}",
+        "KL, 99th percentile": f"{row['kl_p99']:.4f}",
+        "Top-1 agreement": f"{row['top1_agreement']:.1%}",
+    }
+    if row["perplexity"]:
+        cells["Perplexity"] = f"{row['perplexity']:.3f}"
+    if row["cosine_similarity"]:
+        cells["Cosine similarity"] = f"{row['cosine_similarity']:.4f}"
+    return cells | {"In words": row["verdict"]}
 
 
 def show_verification(verdict: Verification, out: Console) -> None:

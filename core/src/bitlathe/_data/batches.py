@@ -33,17 +33,16 @@ class Encoder:
     def __init__(self, model: Model, plugins: Plugins) -> None:
         self._model, self._plugins = model, plugins
         self._vocabulary = model.skeleton.get_input_embeddings().weight.shape[0]
-        self._told_of_template = False
-        self._left_out: set[str] = set()
+        self._told: set[str] = set()
 
     def sequences(self, source: DataSource, length: int) -> Iterator[Batch]:
-        """Rows run on into each other, so short ones are never lost. An image row stands alone."""
+        """Rows run on into each other, so short ones are never lost. Some rows stand alone."""
         pending: list[int] = []
         count = 0
         for row in read_rows(source, self._plugins):
-            if row.images:
+            if alone := self._alone(row, length):
                 count += 1
-                yield self._with_images(row)
+                yield alone
                 continue
             for token in row.token_ids or self._tokenize(row):
                 if not 0 <= token < self._vocabulary:
@@ -56,10 +55,10 @@ class Encoder:
                 pending.append(token)
                 if len(pending) == length:
                     count += 1
-                    yield {"input_ids": torch.tensor([pending])}
+                    yield self._framed(pending)
                     pending = []
         if len(pending) > 1:
-            yield {"input_ids": torch.tensor([pending])}
+            yield self._framed(pending)
         elif not count:
             raise DataError(f"There is no text in {source}.")
 
@@ -101,15 +100,40 @@ class Encoder:
         return ids
 
     def _render(self, row: Row) -> str:
-        if not self.tokenizer.chat_template and not self._told_of_template:
-            self._plugins.notice("The model has no chat template, so chats are read as text.")
-            self._told_of_template = True
+        if not self.tokenizer.chat_template:
+            self._tell("The model has no chat template, so chats are read as text.")
         text, left_out = render_chat(self.tokenizer, row)
         for part in left_out:
-            if part not in self._left_out:
-                self._plugins.notice(f"The model's chat template leaves out {part}.")
-                self._left_out.add(part)
+            self._tell(f"The model's chat template leaves out {part}.")
         return text
+
+    def _alone(self, row: Row, length: int) -> Batch | None:
+        if row.images:
+            return self._with_images(row)
+        layout, encoded = self._model.layout, None
+        if layout.task:
+            encoded = self._plugins.call(
+                hooks.bitlathe_encode_row,
+                row=row,
+                layout=layout,
+                tokenizer=self.tokenizer,
+                processor=lambda: self._processor,
+                length=length,
+            )
+        if not encoded and row.audio is not None:
+            self._tell("The model takes no audio, so only what it says is read.")
+        return encoded
+
+    def _framed(self, ids: list[int]) -> Batch:
+        if not (layout := self._model.layout).task:
+            return {"input_ids": torch.tensor([ids])}
+        hook = hooks.bitlathe_frame_tokens
+        return self._plugins.call(hook, ids=ids, layout=layout, tokenizer=self.tokenizer)
+
+    def _tell(self, message: str) -> None:
+        if message not in self._told:
+            self._told.add(message)
+            self._plugins.notice(message)
 
     def _with_images(self, row: Row) -> Batch:
         encoded = self._plugins.call(
@@ -117,6 +141,7 @@ class Encoder:
             messages=row.messages,
             images=row.images,
             processor=lambda: self._processor,
+            notice=self._plugins.notice,
         )
         if encoded is None:
             raise DataError("The data holds images, and no installed adapter reads them.")
@@ -154,7 +179,9 @@ def stack(sequences: list[Batch], batch_size: int) -> list[Batch]:
 
 
 def count_tokens(batches: Iterable[Batch]) -> int:
-    return sum(batch["input_ids"].numel() for batch in batches)
+    return sum(
+        t.numel() for batch in batches for name, t in batch.items() if name.endswith("input_ids")
+    )
 
 
 def digest(sequences: Iterable[Batch]) -> str:

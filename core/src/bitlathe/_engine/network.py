@@ -65,7 +65,10 @@ class Network:
         rounding: Rounding = NO_ROUNDING,
         watch: Callable[[str, Tensor], None] | None = None,
     ) -> Iterator[Tensor]:
-        """Each batch's logits. `read` replaces the parameters, and `watch` sees blocks' outputs."""
+        """Each batch's logits, or for a model without any its last states.
+
+        `read` replaces the parameters, and `watch` sees the blocks' outputs.
+        """
         return self._begin(self._forward(read, rounding, watch))
 
     def backward(
@@ -115,7 +118,7 @@ class Network:
                         watch(visit.name, hidden_state(output))
                     output = visit.streams[0].advance(index, output)
                     if output is not None:
-                        yield output.logits.float()
+                        yield output.get("logits", output[0]).float()
                     del output
 
     @torch.no_grad()

@@ -80,7 +80,8 @@ class Runner(ExitStack):
         for stream in streams:
             self.callback(stream.close)
             stream.start()
-        assign(skeleton, {n: t for n, t in empty.items() if n.startswith(towers + tables)})
+        if not self.layout.task:  # which may have a second stack, with tables of its own
+            assign(skeleton, {n: t for n, t in empty.items() if n.startswith(towers + tables)})
         return streams
 
     @contextmanager

@@ -15,7 +15,7 @@ import torch
 from greenlet import getcurrent, greenlet
 from torch import Tensor
 
-from bitlathe._data.batches import Batch
+from bitlathe._data.batches import Batch, count_tokens
 from bitlathe._engine.device import precision
 from bitlathe._engine.store import Store, tensors_in
 from bitlathe._model.skeleton import quiet_transformers
@@ -83,7 +83,7 @@ class Stream:
         return [index for index, call in enumerate(self._calls) if call and call.unit == unit]
 
     def tokens(self, index: int) -> int:
-        return self._batches[index]["input_ids"].numel()
+        return count_tokens([self._batches[index]])
 
     def fetch(self, index: int) -> Call:
         call = self._calls[index]

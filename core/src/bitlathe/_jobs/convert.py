@@ -10,6 +10,7 @@ import torch
 from bitlathe._checkpoint.reader import Checkpoint
 from bitlathe._checkpoint.verify import inspect
 from bitlathe._checkpoint.writer import Destination, Writer
+from bitlathe._jobs.evaluate import RunScorer
 from bitlathe._jobs.failures import explained_failures
 from bitlathe._model.files import Access, Location
 from bitlathe._plan.blocks import BlockRecord, BlockResult, plan_blocks
@@ -83,7 +84,9 @@ def convert(
                 spec_on_disk = targets[0].units[block.name].tensors[name]
                 result.ranges[name] = checkpoint.files.read(name).to(spec_on_disk.dtype)
             writer.add(result)
-        converted = writer.publish(clock.seconds)
+        converted = writer.publish(
+            clock.seconds, RunScorer(plugins, checkpoint.files.access, plan.device)
+        )
     if errors := converted.weight_errors.values():
         plugins.notice(f"No layer changed by more than {max(errors):.2%} of its norm.")
     return converted
@@ -93,7 +96,11 @@ def _open(location: Location, access: Access) -> Checkpoint:
     if Path(location).expanduser().is_file():
         raise ModelError(f"{location} is a file, and converting needs a checkpoint's whole folder.")
     checkpoint = Checkpoint(location, access, runnable=False)
-    checkpoint.files.refuse_adapter()
+    if checkpoint.files.has_adapter:
+        raise ModelError(
+            f"{location} holds a PEFT adapter, which cannot be merged into packed weights: move "
+            "it away, or quantize the float model with --lora."
+        )
     if problems := inspect(checkpoint).problems:
         raise ModelError(f"{location} is faulty. {' '.join(problems)}")
     if checkpoint.model.layout.rotations:

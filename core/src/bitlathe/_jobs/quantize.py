@@ -3,11 +3,12 @@
 import random
 import tempfile
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import islice
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +26,13 @@ from bitlathe._engine.output_hessians import OutputHessians
 from bitlathe._engine.quantizing import quantize_blocks
 from bitlathe._engine.tuning import tune_model
 from bitlathe._engine.world import Machine, World
+from bitlathe._jobs.evaluate import RunScorer
 from bitlathe._jobs.failures import explained_failures
 from bitlathe._jobs.shrinking import shrink_until_it_fits
-from bitlathe._model.files import Location, ModelFiles
+from bitlathe._model.files import ModelFiles
+from bitlathe._model.in_memory import InMemory
 from bitlathe._model.model import Model
-from bitlathe._model.source import open_model
+from bitlathe._model.source import Source, open_model
 from bitlathe._plan.memory import MEASURED_SEQUENCES, Resources, default_memory
 from bitlathe._plan.schedule import Schedule, make_schedule, with_allocation
 from bitlathe._plan.target import require_no_problems
@@ -49,19 +52,21 @@ _SAVING = (
 
 
 def quantize(
-    location: Location,
+    source: Source,
     folder: Path,
     overwrite: bool,
     keywords: Mapping[str, Any],
     listeners: Sequence[object],
 ) -> Result:
     # Plan, from the config and the tensors' headers alone.
+    keywords, tokenizer = _without_tokenizer(source, keywords)
     request = make_request(keywords, Catalog())
     world = World.join(request.settings.device)
     if begun := world.on_leader(partial(begun_by_another_release, folder)):
         request = make_request(keywords, request.catalog, begun)
     plugins = request.load_plugins(listeners if world.is_leader else None)
-    model = open_model(request.files(location), plugins, runnable=request.needs_data)
+    files = request.files(source, plugins, tokenizer)
+    model = open_model(files, plugins, runnable=request.needs_data)
     resources = _resources(request, world)
     schedule = make_schedule(request, model, plugins, resources)
     require_no_problems(schedule.plan, request.settings.force)
@@ -72,7 +77,7 @@ def quantize(
         # Claim the output folder, fetch the data and the weights, and take up an earlier attempt.
         exits.enter_context(explained_failures(folder, _SAVING if request.needs_data else None))
         writer = exits.enter_context(Writer(destination, model, schedule.targets, world.on_leader))
-        own, general = _calibration(request, recipe, model, plugins, world)
+        own, general, unseen = _calibration(request, recipe, model, plugins, world)
         sequences = interleave(own, general)
         writer.require_space(schedule.spilled_bytes)
         _download(model.files)
@@ -124,18 +129,26 @@ def quantize(
             clock.lap(None)
             writer.tune(partial(tune_model, model, sequences, machine, schedule, plugins))
             clock.lap("tune")
-        return writer.publish(clock.seconds)
+        scorer = RunScorer(plugins, files.access, world.device, files, unseen)
+        return writer.publish(clock.seconds, scorer)
 
 
-def plan(location: Location, keywords: Mapping[str, Any]) -> Plan:
+def plan(source: Source, keywords: Mapping[str, Any]) -> Plan:
+    keywords, tokenizer = _without_tokenizer(source, keywords)
     request = make_request(keywords, Catalog())
     world = World(choose_device(request.settings.device))
     plugins = request.load_plugins([])
-    model = open_model(request.files(location), plugins, runnable=False)
+    model = open_model(request.files(source, plugins, tokenizer), plugins, runnable=False)
     # Rows given in Python may be an iterator, which a look at the first would use up.
     if request.needs_data and request.data.is_named:
         next(read_rows(request.data, plugins), None)
     return make_schedule(request, model, plugins, _resources(request, world)).plan
+
+
+def _without_tokenizer(source: Source, keywords: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
+    """Only a model object takes one. Elsewhere the name may be a plugin's option."""
+    rest = dict(keywords)
+    return rest, None if isinstance(source, str | PathLike) else rest.pop("tokenizer", None)
 
 
 def _resources(request: Request, world: World) -> Resources:
@@ -148,13 +161,14 @@ def _resources(request: Request, world: World) -> Resources:
 
 def _calibration(
     request: Request, recipe: Recipe, model: Model, plugins: Plugins, world: World
-) -> tuple[list[Batch], list[Batch]]:
-    """The sequences of the run's data, and any of the corpus that are blended in."""
+) -> tuple[list[Batch], list[Batch], Iterator[Batch] | None]:
+    """The sequences of the run's data, those of the corpus beside them, and the user's rest."""
     if not request.needs_data:
-        return [], []
+        return [], [], None
     assert recipe.nsamples and recipe.seqlen
     data, encoder, count = request.data, Encoder(model, plugins), own_count(recipe)
-    own = list(islice(encoder.sequences(data, recipe.seqlen), count))
+    sequences = encoder.sequences(data, recipe.seqlen)
+    own = list(islice(sequences, count))
     # With a blend, the corpus also makes up for data that is too short.
     missing = recipe.nsamples - len(own) if recipe.blend else 0
     general = list(islice(encoder.sequences(DataSource(), recipe.seqlen), missing))
@@ -171,7 +185,7 @@ def _calibration(
             f"That is all there is, and less than the {recipe.nsamples} x {recipe.seqlen} asked "
             "for. More text would give a better result."
         )
-    return own, general
+    return own, general, None if data.source is None else sequences
 
 
 def _some_of(sequences: list[Batch], count: int) -> list[Batch]:
@@ -180,7 +194,7 @@ def _some_of(sequences: list[Batch], count: int) -> list[Batch]:
 
 
 def _download(files: ModelFiles) -> None:
-    require_disk_space(files.folder, files.bytes_to_download())
+    require_disk_space((files.base or files).folder, files.bytes_to_download())
     files.download(weights=True)
 
 
@@ -194,9 +208,12 @@ def _provenance(
     world: World,
 ) -> Provenance:
     others = *request.companions, *request.method_plugins
+    files, base = model.files, model.files.base
     provenance = Provenance(
-        source=model.files.name,
-        revision=model.files.revision(),
+        source=None if isinstance(files, InMemory) else files.name,
+        revision=files.revision(),
+        base=base.name if base else None,
+        base_revision=base.revision() if base else None,
         data_digest=digest(own) if own else None,
         calibration_tokens=count_tokens(own + general),
         budget=schedule.budget.text if schedule.budget else None,

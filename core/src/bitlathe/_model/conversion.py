@@ -12,6 +12,7 @@ from transformers.core_model_loading import (
     WeightRenaming,
     dot_natural_key,
     rename_source_key,
+    revert_weight_conversion,
 )
 
 
@@ -65,6 +66,11 @@ class Conversion:
             converter.add_tensor(target, key, self._routes[key][1], read(key))
         built: Any = converter.convert(target, model=self._model, config=self._model.config)
         return built[parameter][0] if isinstance(built[parameter], list) else built[parameter]
+
+
+def as_saved(model: Any, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The stored tensors that these parameters are made from."""
+    return revert_weight_conversion(model, parameters)
 
 
 def _transforms(model: Any) -> list[Any]:

@@ -3,12 +3,14 @@
 import hashlib
 import json
 import os
+import shutil
+import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor
 
@@ -20,7 +22,6 @@ from bitlathe.errors import ModelError
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-_ENTRY_FILES = [SINGLE_FILE, INDEX_FILE, "pytorch_model.bin", "pytorch_model.bin.index.json"]
 ADAPTER_FILE = "adapter_config.json"
 
 
@@ -37,8 +38,20 @@ class Access:
     """The adapters and listeners to leave out."""
 
 
+class OnlyAnAdapter(ModelError):
+    """The folder holds a fine-tune without its base."""
+
+
 class ModelFiles:
     """Opening reads only the config, and `specs` only the tensor headers."""
+
+    _CONFIG = "config.json"
+    _ENTRIES: Sequence[str] = (
+        *(SINGLE_FILE, INDEX_FILE),
+        *("pytorch_model.bin", "pytorch_model.bin.index.json"),
+    )
+    base: "ModelFiles | None" = None
+    """The model that these files are merged into, if they are an adapter's."""
 
     def __init__(self, model: Location, access: Access, revision: str | None = None) -> None:
         self.access = access
@@ -46,7 +59,7 @@ class ModelFiles:
         self.on_hub = not path.exists() and hub.looks_like_hub_id(str(model))
         if self.on_hub:
             self.name = str(model)
-            self.folder = hub.fetch(self.name, revision, ["config.json"])
+            self.folder = hub.fetch(self.name, revision, [self._CONFIG])
         elif not path.is_dir():
             raise ModelError(f"{model} is not a folder: pass a model's folder or its Hub id.")
         elif not is_utf8(path.resolve()):
@@ -59,12 +72,11 @@ class ModelFiles:
         self.notes: list[str] = []
         """What the user should know about the files."""
         self._names = self._list_names()
-        if "config.json" not in self._names:
-            self.refuse_adapter()
-            raise ModelError(f"{self.name} has no config.json: pass a transformers model.")
+        if self._CONFIG not in self._names:
+            self._refuse_without_config()
         self._stamps: dict[str, tuple[int, ...]] = {}
-        self._watch(["config.json"])
-        self.config = read_json(self.folder / "config.json")
+        self._watch([self._CONFIG])
+        self.config = read_json(self.folder / self._CONFIG)
         if "auto_map" in self.config:
             self._fetch([name for name in self._names if name.endswith(".py")])
 
@@ -74,22 +86,27 @@ class ModelFiles:
         self.unindexed: list[str] = []
         """Files of further tensors, which transformers does not look in."""
         self._entry = ""
+        self._further_parts: list[str] = []
         self._files: dict[str, StoredTensors] = {}
 
-    def refuse_adapter(self) -> None:
-        """transformers would load the adapter on top, so the weights alone are another model."""
-        if ADAPTER_FILE not in self._names:
-            return
-        remedy = (
-            "Merge it first, and put the tokenizer's files beside the result: "
-            f"peft.PeftModel.from_pretrained(base_model, {self.name!r})"
-            ".merge_and_unload().save_pretrained('merged')."
-        )
-        if "config.json" in self._names:
-            remedy += f" To take the base model alone, move {ADAPTER_FILE} away."
-        raise ModelError(
-            f"{self.name} holds a PEFT adapter, whose fine-tune would be lost. {remedy}"
-        )
+    @property
+    def has_adapter(self) -> bool:
+        """transformers would load it on top, so the weights alone are another model."""
+        return ADAPTER_FILE in self._names
+
+    @property
+    def has_weights(self) -> bool:
+        return any(name in self._names for name in self._ENTRIES)
+
+    @property
+    def own_folders(self) -> list[Path]:
+        """Those of the user's that it is read from."""
+        return [self.folder]
+
+    def _refuse_without_config(self) -> NoReturn:
+        if self.has_adapter:
+            raise OnlyAnAdapter(f"{self.name} holds a PEFT adapter, and no whole model.")
+        raise ModelError(f"{self.name} has no config.json: pass a transformers model.")
 
     def open_container(
         self, name: str, pattern: str | None, opener: Callable[[Path], StoredTensors]
@@ -101,6 +118,7 @@ class ModelFiles:
             raise ModelError(f"{self.name} lacks {pattern or name}: download or copy it again.")
         self._fetch(parts)
         self._open_only(parts[0], opener)
+        self._further_parts = parts[1:]
 
     def _open_only(self, name: str, opener: Callable[[Path], StoredTensors]) -> None:
         self._files = {name: opener(self.folder / name)}
@@ -149,11 +167,11 @@ class ModelFiles:
         return side_files.side_files(self.folder, self._names, all_code=self.on_hub)
 
     def has_tokenizer(self) -> bool:
-        return any(name.startswith(("tokenizer", "vocab")) for name in self._names)
+        return any(map(side_files.is_vocabulary, self._names))
 
     def other_files(self) -> list[str]:
         """The files that are no part of the model."""
-        own = {"config.json", self._entry, *self._files, *self.side_files()}
+        own = {self._CONFIG, self._entry, *self._files, *self.side_files()}
         visible = (name for name in self._names if "/." not in f"/{name}")
         return [name for name in visible if name not in own and "__pycache__" not in name]
 
@@ -168,6 +186,9 @@ class ModelFiles:
             self._names = [name for name in self._names if name not in absent]
             self.notes.append(f"Left out, as they cannot be read: {some(absent)}.")
 
+    def weight_bytes(self) -> int:
+        return sum((self.folder / n).stat().st_size for n in [*self._files, *self._further_parts])
+
     def bytes_to_download(self) -> int:
         absent = {name for name in self._files if not (self.folder / name).exists()}
         return sum(spec.nbytes for k, spec in self.tensors.items() if self.location[k] in absent)
@@ -176,7 +197,7 @@ class ModelFiles:
         """The Hub commit, or else a digest of the config and weights."""
         if self.on_hub:
             return self.folder.name
-        names = [name for name in ["config.json", *self._files] if name not in self.unindexed]
+        names = [name for name in [self._CONFIG, *self._files] if name not in self.unindexed]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             return f"sha256:{hashlib.sha256(b''.join(pool.map(self._digest, names))).hexdigest()}"
 
@@ -189,7 +210,7 @@ class ModelFiles:
             return listed
         names = list_folder(self.folder)
         if self.on_hub:
-            if not any(map(side_files.is_vocabulary, names)):
+            if ADAPTER_FILE not in names and not any(map(side_files.is_vocabulary, names)):
                 raise ModelError(
                     f"The Hub does not list the files of {self.name}, and the cache lacks its "
                     "tokenizer: try again when the Hub can be reached."
@@ -222,7 +243,7 @@ class ModelFiles:
         self.location |= dict.fromkeys(specs, file)
 
     def _find_index(self) -> dict[str, str]:
-        self._entry = next((name for name in _ENTRY_FILES if name in self._names), "")
+        self._entry = next((name for name in self._ENTRIES if name in self._names), "")
         if not self._entry:
             raise ModelError(
                 f"{self.name} has no model.safetensors, pytorch_model.bin or index of them: "
@@ -255,6 +276,52 @@ class ModelFiles:
                 return parse_header(hub.read_header(self.name, self.folder.name, name))
             self._fetch([name])  # a pickle has no separate header
         return self._reader(name).specs()
+
+
+class AdapterFiles(ModelFiles):
+    """A PEFT adapter's. They are small, so opening downloads them."""
+
+    _CONFIG = ADAPTER_FILE
+    _ENTRIES = ("adapter_model.safetensors", "adapter_model.bin")
+
+    def __init__(self, model: Location, access: Access, revision: str | None = None) -> None:
+        super().__init__(model, access, revision)
+        entry = next((name for name in self._ENTRIES if name in self._names), None)
+        if entry is None:
+            raise ModelError(f"{self.name} lacks {self._ENTRIES[0]}: download or copy it again.")
+        self._fetch([entry])
+        self._open_only(entry, lambda _: self._reader(entry))
+        self.download(weights=True)
+
+    def _refuse_without_config(self) -> NoReturn:
+        raise ModelError(f"{self.name} has no {ADAPTER_FILE}: pass a folder that PEFT has saved.")
+
+
+class StandIn(ModelFiles):
+    """A model that no folder holds. transformers reads configs from folders, so it gets one."""
+
+    def __init__(
+        self, name: str, access: Access, tensors: StoredTensors, fill: Callable[[Path], None]
+    ) -> None:
+        self._temporary = tempfile.TemporaryDirectory()
+        fill(Path(self._temporary.name))
+        super().__init__(self._temporary.name, access)
+        self.name, self.tensors, self._stored = name, tensors.specs(), tensors
+
+    def specs(self) -> dict[str, TensorSpec]:
+        return self.tensors
+
+    def read(self, name: str) -> Tensor:
+        return self._stored.read(name)
+
+    def bytes_to_download(self) -> int:
+        return 0
+
+
+def copy_files(source: Path, names: Iterable[str], folder: Path) -> None:
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source / name, folder / name)
 
 
 def _stamp(path: Path) -> tuple[int, ...]:

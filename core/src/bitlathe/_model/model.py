@@ -79,6 +79,17 @@ class Model:
         names = parameter, self._ties.get(parameter, "")
         return [key for name in names for key in self.conversion.sources.get(name, ())]
 
+    def stored_parts(self, parameter: str) -> dict[str, Slot]:
+        """Each stored tensor's part of the parameter. Empty if they are more than its slices."""
+        keys = self.layout.sources[parameter]
+        if self.conversion.is_direct(parameter):
+            return {keys[0]: Slot(parameter)}
+        layers = (
+            spec for spec in self.layout.layers.values() if spec.weight.parameter == parameter
+        )
+        parts = {f"{spec.source_name}.weight": spec.weight for spec in layers}
+        return parts if parts.keys() == set(keys) else {}
+
     def stored_dtype(self, parameter: str) -> torch.dtype:
         keys = self.conversion.sources.get(self._stored_as(parameter) or parameter)
         return self.tensors[keys[0]].dtype if keys else self.dtype
@@ -86,6 +97,12 @@ class Model:
     def count(self, unit: str | None) -> int:
         """The number of values in a block, in the head, or for None in the rest."""
         return sum(self.conversion.state[name].numel() for name in self.contents.get(unit, ()))
+
+    def count_all(self) -> int:
+        """With a tied weight counted once."""
+        names = {name for names in self.contents.values() for name in names}
+        copies = getattr(self.skeleton, "all_tied_weights_keys", None) or {}
+        return sum(self.conversion.state[name].numel() for name in names - copies.keys())
 
     def outer_vectors(self) -> list[str]:
         """Those of the norms beside the list of blocks, such as the final one."""

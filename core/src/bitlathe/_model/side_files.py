@@ -10,9 +10,15 @@ _VOCABULARIES = (
     *("tokenizer.json", "tokenizer*.model*", "spiece.model", "sentencepiece*.model", "*.tiktoken"),
     *("tiktoken.model", "tekken.json", "vocab.json", "vocab.txt"),
 )
-_SETTINGS = (
+_TOKENIZER_SETTINGS = (
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
-    *("generation_config.json", "*processor_config.json", "chat_template.*"),
+    *("normalizer.json", "chat_template.*"),
+)
+_SETTINGS = (*_TOKENIZER_SETTINGS, "generation_config.json", "*processor_config.json")
+# What sentence-transformers runs after the model, such as 1_Pooling and 2_Dense.
+_LATER_MODULES = (
+    *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
+    *("[1-9]_*/config.json", "[1-9]_*/model.safetensors", "[1-9]_*/pytorch_model.bin"),
 )
 _CODE = ("modeling_*.py", "configuration_*.py", "tokenization_*.py", "*processing_*.py")
 _TEMPLATE_FOLDERS = ("additional_chat_templates/*.jinja", "templates/*.jinja")
@@ -29,6 +35,10 @@ def is_vocabulary(name: str) -> bool:
     return _matches(name, _VOCABULARIES)
 
 
+def is_of_tokenizer(name: str) -> bool:
+    return _matches(name, (*_VOCABULARIES, *_TOKENIZER_SETTINGS, *_TEMPLATE_FOLDERS))
+
+
 def may_hold_more_tensors(name: str) -> bool:
     """Such as a draft head's file, which the index does not list."""
     return _matches(name, ["*.safetensors"]) and not _matches(name, _COPIES)
@@ -36,7 +46,14 @@ def may_hold_more_tensors(name: str) -> bool:
 
 def side_files(folder: Path, names: Collection[str], all_code: bool) -> list[str]:
     """What a model needs beside its config and weights, out of the files `names`."""
-    patterns = (*_DOCUMENTS, *_VOCABULARIES, *_SETTINGS, *_CODE, *_TEMPLATE_FOLDERS)
+    patterns = (
+        *_DOCUMENTS,
+        *_VOCABULARIES,
+        *_SETTINGS,
+        *_CODE,
+        *_TEMPLATE_FOLDERS,
+        *_LATER_MODULES,
+    )
     needed = {name for name in names if _matches(name, patterns)}
     if all_code:
         needed |= {name for name in names if name.endswith(".py")}

@@ -8,8 +8,10 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
+from bitlathe import hooks
 from bitlathe._model.files import ModelFiles
-from bitlathe.errors import ModelError
+from bitlathe._plugins.selection import Plugins
+from bitlathe.errors import BitlatheError, ModelError
 
 _AUTO_CLASSES = {
     "AutoModelForImageTextToText": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
@@ -18,16 +20,21 @@ _AUTO_CLASSES = {
 
 
 def build_skeleton(
-    files: ModelFiles, *, runnable: bool, adjust: Callable[[Any], None] = lambda config: None
+    files: ModelFiles,
+    adapters: Plugins,
+    *,
+    runnable: bool,
+    adjust: Callable[[Any], None] = lambda config: None,
 ) -> Any:
     """Parameters are on the meta device. If `runnable`, computed buffers such as RoPE are real."""
     trust_remote_code = files.access.trust_remote_code
     remote = [name for name in _AUTO_CLASSES if name in files.config.get("auto_map", {})]
     model_type = files.config.get("model_type")
-    if model_type not in transformers.CONFIG_MAPPING and not (remote and trust_remote_code):
+    has_code = bool(files.config.get("auto_map"))
+    if model_type not in transformers.CONFIG_MAPPING and not (has_code and trust_remote_code):
         raise ModelError(
             f"{files.name} needs its own Python code: read it, then pass --trust-remote-code."
-            if remote
+            if has_code
             else f"transformers {transformers.__version__} does not know the model type "
             f"{model_type!r} of {files.name}: upgrade transformers."
         )
@@ -39,12 +46,18 @@ def build_skeleton(
             if hasattr(config, "quantization_config"):
                 del config.quantization_config
             adjust(config)
-            auto = remote[0] if remote and trust_remote_code else _auto_class(files.name, config)
+            auto = adapters.call(
+                hooks.bitlathe_choose_class, config=config, files=files.side_files()
+            )
+            if not auto:
+                auto = (
+                    remote[0] if remote and trust_remote_code else _auto_class(files.name, config)
+                )
             with _empty_weights(runnable):
                 model = getattr(transformers, auto).from_config(
                     config, dtype=torch.float32, trust_remote_code=trust_remote_code
                 )
-    except ModelError:
+    except BitlatheError:
         raise
     except Exception as error:
         reason = " ".join(str(error).split())
@@ -59,8 +72,8 @@ def _auto_class(name: str, config: Any) -> str:
     fitting = [auto for auto, classes in _AUTO_CLASSES.items() if kind in classes]
     if not (decoder and fitting):
         raise ModelError(
-            f"{name} ({kind}) is not a decoder-only language model: bitlathe quantizes only those, "
-            "so use a tool for encoders."
+            f"{name} ({kind}) is not a decoder-only language model, and no adapter in this run "
+            "describes it. The `encoders` plugin serves text encoders and encoder-decoders."
         )
     saved = [auto for auto in fitting if _AUTO_CLASSES[auto][kind] in (config.architectures or ())]
     return (saved or fitting)[0]

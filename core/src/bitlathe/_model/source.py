@@ -1,7 +1,15 @@
 """Open a model to quantize, or to compare with."""
 
+import os
+import shlex
+from typing import Any, TypeAlias
+
+from transformers import PreTrainedModel
+
 from bitlathe import hooks
-from bitlathe._model.files import ModelFiles
+from bitlathe._model.files import Access, AdapterFiles, Location, ModelFiles, OnlyAnAdapter
+from bitlathe._model.in_memory import InMemory
+from bitlathe._model.merged import Merged
 from bitlathe._model.model import Model
 from bitlathe._model.skeleton import build_skeleton
 from bitlathe._model.untying import untied
@@ -11,11 +19,62 @@ from bitlathe._support.text import some
 from bitlathe.contracts import StoredTensors
 from bitlathe.errors import ModelError, RecipeError
 
+Source: TypeAlias = Location | PreTrainedModel
+"""A folder or a Hub id, of a model or of a LoRA; or a model object."""
+
+
+def open_files(
+    source: Source,
+    access: Access,
+    adapters: Plugins,
+    revision: str | None = None,
+    lora: Location | None = None,
+    tokenizer: Any = None,
+) -> ModelFiles:
+    if not isinstance(source, str | os.PathLike):
+        if revision or lora:
+            raise RecipeError("A model object takes neither a revision nor a LoRA.")
+        return InMemory(source, access, tokenizer)
+    try:
+        files: ModelFiles | None = ModelFiles(source, access, revision)
+    except OnlyAnAdapter:
+        files = None
+    if files and not files.has_adapter:
+        return merge(files, AdapterFiles(lora, access), adapters) if lora else files
+    if lora:
+        raise ModelError(f"{source} holds an adapter itself, and only one is merged: drop --lora.")
+    base = files if files and files.has_weights else None
+    return merge(base, AdapterFiles(source, access, revision), adapters)
+
+
+def merge(base: ModelFiles | None, adapter: AdapterFiles, adapters: Plugins) -> ModelFiles:
+    """Without a base, into the one that the adapter names."""
+    named = adapters.call(hooks.bitlathe_find_base, settings=adapter.config)
+    if named is None:
+        raise ModelError(
+            f"{adapter.name} holds a PEFT adapter, and no plugin in this run merges it: install "
+            "bitlathe's `lora` plugin, and leave it out of --disable."
+        )
+    advice = f"Pass the float base as MODEL, with --lora {shlex.quote(adapter.name)}."
+    if not (base or named[0]):
+        raise ModelError(f"{adapter.name} does not name its base model. {advice}")
+    try:
+        # A folder has no revisions, and PEFT ignores one there too.
+        revision = None if os.path.isdir(named[0]) else named[1]
+        base = base or ModelFiles(named[0], adapter.access, revision)
+        model = _described(base, adapters, runnable=False)
+    except ModelError as error:
+        raise ModelError(f"The base of {adapter.name} cannot be used. {error} {advice}") from error
+    return Merged(model, adapter, adapters)
+
+
+def _described(files: ModelFiles, adapters: Plugins, runnable: bool) -> Model:
+    tensors = _float_tensors(files, adapters)
+    return Model(files, tensors, build_skeleton(files, adapters, runnable=runnable), adapters)
+
 
 def open_model(files: ModelFiles, adapters: Plugins, *, runnable: bool) -> Model:
-    files.refuse_adapter()
-    tensors = _float_tensors(files, adapters)
-    model = Model(files, tensors, build_skeleton(files, runnable=runnable), adapters)
+    model = _described(files, adapters, runnable)
     steps = (each for each in adapters.companions if each.of_kind("step"))
     if any(step.selected[0].manifest.unties(step.options[0]) for step in steps):
         model = untied(model, adapters, runnable)

@@ -44,7 +44,7 @@ def untied(model: Model, adapters: Plugins, runnable: bool) -> Model:
     files.config[_TIE] = False
     if isinstance(files.config.get("text_config"), dict):
         files.config["text_config"][_TIE] = False
-    skeleton = build_skeleton(files, runnable=runnable, adjust=_untie)
+    skeleton = build_skeleton(files, adapters, runnable=runnable, adjust=_untie)
     result = Model(files, stored, skeleton, adapters)
     result.is_untied = True
     return result

@@ -35,6 +35,13 @@ def size_calibration(
         sizes["seqlen"] = longest
     if recipe.blend and not recipe.dataset:
         raise RecipeError("--blend mixes the built-in corpus into a --dataset, and none is given.")
+    if (task := model.layout.task) and not task.reads_text:
+        if settings.blend or not recipe.dataset:
+            raise RecipeError(
+                "The built-in text cannot calibrate this model: pass a --dataset of its own kind "
+                "of input with no --blend, or use --algo rtn."
+            )
+        recipe = recipe.model_copy(update={"blend": None})
     if recipe.blend and settings.blend is None and not model.files.has_tokenizer():
         notes.append("The model has no tokenizer, so no built-in text is blended into the data.")
         recipe = recipe.model_copy(update={"blend": None})

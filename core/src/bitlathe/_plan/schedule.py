@@ -47,6 +47,8 @@ class Schedule:
 def make_schedule(
     request: Request, model: Model, plugins: Plugins, resources: Resources
 ) -> Schedule:
+    if model.layout.task:
+        _require_no_next_token(request, plugins)
     recipe, notes = request.recipe, [*request.notes, *_remarks(request, model, plugins)]
     if request.needs_data:
         recipe, sizing = size_calibration(request, model, resources)
@@ -142,6 +144,18 @@ def _schedule(
         spilled_bytes=on_disk + max(stored - resources.memory - use.room, 0),
         device_use=use,
     )
+
+
+def _require_no_next_token(request: Request, plugins: Plugins) -> None:
+    needs = {
+        "A size budget": request.settings.has_budget,
+        "Weighing the layers' outputs, as --effort best does,": request.weighs_outputs,
+        "A step that tunes the whole model": plugins.steps_with(hooks.bitlathe_tune_model),
+        "A quantized KV cache": request.recipe.kv_cache,
+    }
+    for what, is_asked in needs.items():
+        if is_asked:
+            raise RecipeError(f"{what} needs a decoder-only language model: leave it out.")
 
 
 def _device_notes(recipe: Recipe, use: DeviceUse, resources: Resources) -> list[str]:

@@ -82,13 +82,17 @@ class LayerIndex:
         self._by_name: dict[str, LayerSpec] = {}
         self._unloaded = set(layout.unloaded)
         self._by_class = defaultdict(list)
-        lists = [*layout.block_lists, *layout.block_list_aliases]
+        holders = {block.rpartition(".")[0] for block in layout.blocks}
+        spellings = {
+            name: [name, layout.disk_spelling(name), *layout.block_list_aliases] for name in holders
+        }
         for layer in self._layers:
             self._by_name |= dict.fromkeys(layer.spellings, layer)
             self._by_class[layer.kind].append(layer)
             if layer.block:
-                ending = layer.name.removeprefix(lists[0])
-                self._by_name |= {prefix + ending: layer for prefix in lists}
+                holder = layer.block.rpartition(".")[0]
+                ending = layer.name.removeprefix(holder)
+                self._by_name |= {prefix + ending: layer for prefix in spellings[holder]}
         self._names = NameIndex(self._by_name)
 
     def find(self, rule: Rule) -> list[LayerSpec]:

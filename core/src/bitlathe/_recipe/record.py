@@ -24,9 +24,12 @@ class Provenance(Options):
     """With the recipe, everything that decides the output's bytes on one machine."""
 
     source: str | None
-    """None for a conversion of another tool's checkpoint, whose source is unknown."""
+    """None for a model object, and for a conversion of another tool's checkpoint."""
     revision: str | None
     """A Hub commit, or a digest of a folder's config and weights."""
+    base: str | None = None
+    """What the source was merged into, if it is an adapter."""
+    base_revision: str | None = None
     data_digest: str | None = None
     calibration_tokens: int = 0
     budget: str | None = None
@@ -41,7 +44,7 @@ class Provenance(Options):
         return (self.revision or "").startswith("sha256:")
 
     def differences(self, other: "Provenance") -> str:
-        names = ("revision", "data_digest", "device", "versions")
+        names = ("revision", "base_revision", "data_digest", "device", "versions")
         return ", ".join(name for name in names if getattr(other, name) != getattr(self, name))
 
     def source_folders(self) -> list[Path]:
@@ -67,7 +70,9 @@ class Record(Options):
 
     def without_paths(self) -> "Record":
         source, dataset = self.provenance.source, self.recipe.dataset
-        provenance = self.provenance.model_copy(update={"source": source and public_name(source)})
+        base = self.provenance.base
+        names = {"source": source and public_name(source), "base": base and public_name(base)}
+        provenance = self.provenance.model_copy(update=names)
         recipe = self.recipe.model_copy(update={"dataset": dataset and public_name(dataset)})
         return self.model_copy(update={"provenance": provenance, "recipe": recipe})
 

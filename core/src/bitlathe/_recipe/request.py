@@ -7,7 +7,8 @@ from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
-from bitlathe._model.files import Access, Location, ModelFiles
+from bitlathe._model.files import Access, ModelFiles
+from bitlathe._model.source import Source, open_files
 from bitlathe._plugins.discovery import Catalog, Plugin
 from bitlathe._plugins.selection import Plugins
 from bitlathe._recipe.methods import (
@@ -112,12 +113,13 @@ class Request:
         dataset = self.recipe.dataset
         return [Path(path) for path in (self.recipe_file, dataset) if path and os.path.exists(path)]
 
-    def files(self, model: Location) -> ModelFiles:
+    def files(self, model: Source, adapters: Plugins, tokenizer: Any = None) -> ModelFiles:
         settings, revision = self.settings, self.settings.revision
         # A record that is repeated pins the commit of its own Hub model.
-        if self.repeats and self.repeats.source == str(model) and not os.path.exists(model):
+        if self.repeats and self.repeats.source == model and not os.path.exists(model):
             revision = revision or self.repeats.revision
-        files = ModelFiles(model, Access(settings.trust_remote_code, settings.disable), revision)
+        access = Access(settings.trust_remote_code, settings.disable)
+        files = open_files(model, access, adapters, revision, settings.lora, tokenizer)
         if settings.target_size and any(packer.manifest.container for packer in self.packers):
             files.download(weights=False)  # a container may hold the tokenizer, which then counts
         return files

@@ -99,6 +99,7 @@ class Settings(Options):
         "Run", "SIZE", "RAM for activations; the rest go to disk. Default: half of what is free."
     )
     offload_activations: bool | None = _flag("Run", None, "Keep stored activations off the GPU.")
+    lora: Any = _flag("Run", "DIR", "A LoRA to merge into MODEL: a folder or a Hub id.")
     revision: str | None = _flag("Run", "REV", "The Hub model's branch, tag or commit.")
     trust_remote_code: bool = _flag("Run", None, "Run the model's own Python files.", False)
     disable: list[str] = _flag("Run", "NAME", "Leave out an adapter or listener.", [])

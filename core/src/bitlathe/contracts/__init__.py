@@ -2,9 +2,9 @@
 
 from bitlathe.contracts._bitstream import pack_bits, unpack_bits
 from bitlathe.contracts._block import Block, Layer, Sample, Stage, Statistics
-from bitlathe.contracts._data import DataSource, Row
+from bitlathe.contracts._data import DataSource, Prediction, Row
 from bitlathe.contracts._forks import is_forked
-from bitlathe.contracts._layout import LayerCall, LayerSpec, Layout, Link, Slot
+from bitlathe.contracts._layout import Change, LayerCall, LayerSpec, Layout, Link, Slot, Task
 from bitlathe.contracts._limits import GridLimits
 from bitlathe.contracts._network import Floats, Network
 from bitlathe.contracts._panels import Panel
@@ -24,6 +24,7 @@ from bitlathe.contracts._weights import (
 
 __all__ = [
     "Block",
+    "Change",
     "Choice",
     "DataSource",
     "Dialect",
@@ -41,6 +42,7 @@ __all__ = [
     "Panel",
     "Plan",
     "PlannedLayer",
+    "Prediction",
     "Quality",
     "QuantizedWeight",
     "Reading",
@@ -57,6 +59,7 @@ __all__ = [
     "Statistics",
     "Step",
     "StoredTensors",
+    "Task",
     "TensorSpec",
     "Verification",
     "hadamard",

@@ -4,6 +4,8 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
+
 
 @dataclass(frozen=True)
 class DataSource:
@@ -40,3 +42,17 @@ class Row:
     images: list[Any] = field(default_factory=list)
     """Paths, bytes or PIL images, for the messages."""
     token_ids: list[int] = field(default_factory=list)
+    audio: Any = None
+    """A path, bytes, or a dict of `array` and `sampling_rate`. `text` is what it says."""
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """A model's output, as the choices that a checkpoint is scored by."""
+
+    logits: Tensor
+    """[cases, choices]."""
+    labels: Tensor | None = None
+    """[cases]: the right choices, if they are known."""
+    embeddings: Tensor | None = None
+    """[cases, width], from a model whose output they are."""

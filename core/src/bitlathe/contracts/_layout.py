@@ -55,6 +55,16 @@ class LayerSpec:
 
 
 @dataclass(frozen=True)
+class Change:
+    """What a fine-tune that is stored apart from its base does to one parameter."""
+
+    value: Tensor | None = None
+    """It takes the place of the base's."""
+    update: Callable[[Tensor], Tensor] | None = None
+    """Then this gives the result, from that value in float32."""
+
+
+@dataclass(frozen=True)
 class LayerCall:
     """Some layers, and the one input that they all read."""
 
@@ -88,6 +98,18 @@ class Link:
         counts = channels.bincount()[channels]
         sums = scales.new_zeros(int(channels.max()) + 1).index_add_(0, channels, scales.log())
         return torch.where(counts > 1, (sums[channels] / counts).exp(), scales)
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a model is for, if it is no decoder that predicts the next token of a text."""
+
+    auto_class: str
+    """The class of transformers that loads it."""
+    choice: str
+    """What it picks, for a report: `label`, `nearest text`."""
+    reads_text: bool = True
+    """Whether text alone, such as the built-in corpus, can calibrate and score it."""
 
 
 def _not_running(calls: Sequence[LayerCall]) -> list[list[Tensor]]:
@@ -124,6 +146,8 @@ class Layout:
     """The tokens' embeddings. They are among `layers` only in a plan that decides on them."""
     is_tied: bool = False
     """Whether the head's weight is the embeddings'."""
+    task: Task | None = None
+    """An adapter that sets it also frames the model's inputs, and reads its outputs."""
 
     def disk_spelling(self, module: str) -> str:
         """The source checkpoint's name for a module that holds other modules."""
@@ -146,6 +170,8 @@ class Layout:
 
     @property
     def block_lists(self) -> list[str]:
-        """The list that holds the blocks: its name in memory, then on disk if that differs."""
-        name = self.blocks[0].rpartition(".")[0]
-        return list(dict.fromkeys([name, self.disk_spelling(name)]))
+        """Each list that holds blocks: its name in memory, then on disk if that differs."""
+        names = dict.fromkeys(block.rpartition(".")[0] for block in self.blocks)
+        return list(
+            dict.fromkeys(own for name in names for own in (name, self.disk_spelling(name)))
+        )

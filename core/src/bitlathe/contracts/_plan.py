@@ -59,6 +59,7 @@ class Runtime:
         """`config` is a `quantization_config` argument that the caller must pass."""
         multimodal = hasattr(plan.layout.model.config, "vision_config")
         auto = "AutoModelForImageTextToText" if multimodal else "AutoModelForCausalLM"
+        auto = plan.layout.task.auto_class if plan.layout.task else auto
         extra = f", quantization_config={config}" if config else ""
         call = f"{auto}.from_pretrained({{folder}}, device_map='auto'{extra})"
         return cls("transformers", refusal, f"{call}  # pip install {packages}")

@@ -21,7 +21,7 @@ class Result:
     plan: Plan
     format: str
     source: str | None
-    """The float model that it was made from, if that is known."""
+    """The float model or the adapter that it was made from, if that is known."""
     calibration_tokens: int
     tokens_per_expert: dict[str, int]
     notes: dict[str, list[str]]
@@ -34,18 +34,40 @@ class Result:
     """The other formats, if the run wrote several."""
     quality: "Quality | None" = None
     """On held-out text, if a listener scored the checkpoint."""
+    base: str | None = None
+    """What the source was merged into, if it is an adapter."""
 
 
 @dataclass(frozen=True)
 class Quality:
+    """How close a checkpoint is to its source."""
+
     tokens: int
-    perplexity: float
-    source_perplexity: float
+    perplexity: float | None
+    """None, like the source's, for a model that predicts no tokens."""
+    source_perplexity: float | None
     kl_divergence: float
     """The mean over tokens of KL(source || quantized), in nats."""
     top1_agreement: float
+    """How often both models pick the same `choice`."""
     block_errors: dict[str, float]
     """After each block, how far the hidden state is from the source's, as a share of its norm."""
+    kl_standard_error: float = 0.0
+    """Of the mean, going by how the sequences differ."""
+    kl_p99: float = 0.0
+    """One token in a hundred has a larger KL divergence."""
+    size: int = 0
+    """The bytes of the checkpoint's weight files."""
+    bits_per_weight: float = 0.0
+    """That size over all of the model's weights, with those in float."""
+    choice: str = "next token"
+    """What the model picks. For another `Task`, its cases take the place of tokens above."""
+    cosine_similarity: float | None = None
+    """Of an embedding model's outputs and the source's, on average."""
+    text: str = ""
+    """What it was scored on, in words."""
+    on_own_data: "Quality | None" = None
+    """In a run's own score: the same on rows of the user's data that calibration did not see."""
 
     @property
     def is_ruined(self) -> bool:

@@ -78,6 +78,7 @@ class AutoRoundFormat:
         odd = {spec.kind for spec, _ in plan.quantized} - {"Linear", "Conv1D"}
         odd -= _ROUTERS_MADE_LINEAR
         refusal = f"auto-round does not replace layers of class {min(odd)}" if odd else None
+        refusal = refusal or rules.own_experts_fault(plan)
         servers = rules.layer_fault(plan)
         packages = "auto-round gptqmodel" if _is_awq(config) else "auto-round"
         if _is_awq(config):

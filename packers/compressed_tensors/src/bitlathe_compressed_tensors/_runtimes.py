@@ -1,5 +1,6 @@
 """Say who will load a planned checkpoint, and how they will run it."""
 
+import inspect
 from dataclasses import replace
 
 import torch
@@ -69,6 +70,8 @@ def _transformers(plan: Plan, refusal: str | None) -> Runtime:
     # `device_map` needs accelerate, which compressed-tensors does not bring with it.
     runtime = Runtime.transformers(plan, refusal, "compressed-tensors accelerate")
     remarks = []
+    if plan.layout.task and not plan.layout.head:
+        remarks.append(f"sentence-transformers cannot run this format{_use_auto_round(plan)}")
     if plan.recipe.activations:
         remarks.append("it multiplies in 16 bits, and only simulates the rounding of activations")
     if any(spec.is_expert and scheme.inputs for spec, scheme in plan.quantized):
@@ -94,11 +97,15 @@ def _transformers_fault(plan: Plan) -> str | None:
         return "it ignores rotations at run time, and silently gives wrong logits"
     if plan.embedding_scheme:
         return "it fails on packed embeddings"
+    if plan.layout.task and _initialises_packed_weights(plan):
+        return f"it fails as it sets up this model's packed layers{_use_auto_round(plan)}"
     if any(spec.float_reason and spec.kind != "Linear" for spec, _ in plan.quantized):
         return "it does not load a packed router"
     if not any(schemes):
         merged = any(layer.spec.is_expert and layer.spec.source_name for layer in plan.layers)
         return "it cannot merge float experts in this format" if merged and plan.quantized else None
+    if fault := rules.own_experts_fault(plan):
+        return fault
     if any(spec.is_expert and not spec.source_name for spec, _ in plan.quantized):
         return (
             "it cannot merge packed experts of a model stored fused, and leaves them random"
@@ -116,6 +123,14 @@ def _transformers_fault(plan: Plan) -> str | None:
     if scheme.number_type.startswith("int") and storage_format(scheme) != IN_WORDS:
         return "it cannot decode int8 experts"
     return None
+
+
+def _initialises_packed_weights(plan: Plan) -> bool:
+    """Some models, such as T5, reach for their layers' weights by name even as they load."""
+    code = inspect.getsource(plan.layout.model._init_weights)
+    return any(
+        f"module.{spec.name.rpartition('.')[2]}.weight" in code for spec, _ in plan.quantized
+    )
 
 
 def _scales_broadcast(plan: Plan, scheme: Scheme) -> bool:

@@ -56,6 +56,8 @@ def _fault(plan: Plan) -> str | None:
     layout, config = plan.layout, language_config(plan.layout)
     if not (architecture := ARCHITECTURES.get(config.model_type)):
         return f"the model type {config.model_type} (it has {', '.join(ARCHITECTURES)})"
+    if layout.task:
+        return "a model without an output layer for the next token"
     for key, allowed in architecture.needs.items():
         if (value := getattr(config, key, None)) not in allowed:
             return f"a {config.model_type} model whose {key} is {value}"

@@ -27,6 +27,8 @@ def mlx_lm(plan: Plan) -> Runtime:
 def _fault(plan: Plan) -> str | None:
     config = plan.layout.model.config
     kind, layer_types = config.model_type, getattr(config, "layer_types", None) or []
+    if plan.layout.task:
+        return "it loads only decoders with an output layer"
     if kind not in FAMILIES:
         return f"it is not known to load the model type {kind} (it is for {', '.join(FAMILIES)})"
     if (rope := rope_of(config).get("rope_type", "default")) not in FAMILIES[kind]:

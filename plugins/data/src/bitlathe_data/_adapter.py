@@ -11,6 +11,7 @@ from bitlathe.contracts import DataSource, Row
 from bitlathe.errors import DataError
 from bitlathe.hooks import hookimpl
 from bitlathe.manifest import Options
+from bitlathe_data._columns import AUDIO
 from bitlathe_data._files import FILE_ENDINGS, arrow_rows, read_file, refuse_lfs_pointer
 from bitlathe_data._layouts import Layouts
 from bitlathe_data._rows import parse_row
@@ -94,7 +95,10 @@ def _read_data_set(data: DataSource, layouts: Layouts) -> Iterator[Any]:
     split = data.split or ("test" if data.held_out else "train")
     name = os.path.expanduser(data.source)
     try:
-        for row in datasets.load_dataset(name, data.config, split=split, streaming=True):
+        rows = datasets.load_dataset(name, data.config, split=split, streaming=True)
+        if isinstance((rows.features or {}).get(AUDIO), datasets.Audio):
+            rows = rows.cast_column(AUDIO, datasets.Audio(decode=False))  # which needs no FFmpeg
+        for row in rows:
             refuse_lfs_pointer(row.get("text"))
             yield from arrow_rows(row, layouts)
     except Exception as error:

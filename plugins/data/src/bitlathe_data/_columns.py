@@ -13,6 +13,8 @@ ANSWERS = ("output", "response", "completion", "chosen", "solution", "answer", "
 SYSTEMS = ("system", "system_prompt")
 TOOLS = ("tools", "functions")
 IMAGES = ("images", "image")
+AUDIO = "audio"
+TRANSCRIPTS = ("text", "sentence", "transcription", "transcript")
 
 # The first of these that a row has decides how it is read.
 LEADING = ("input_ids", *CHATS, PROMPTS[0], *TEXTS, *PROMPTS[1:], "chosen", "context")
@@ -28,7 +30,7 @@ def leading(column: str | None) -> tuple[str, ...]:
 
 
 def has_leading(names: Iterable[Any], column: str | None) -> bool:
-    return not set(map(normal, names)).isdisjoint((*leading(column), "images"))
+    return not set(map(normal, names)).isdisjoint((*leading(column), "images", AUDIO))
 
 
 def refuse_twins(names: Iterable[Any], column: str | None = None) -> None:

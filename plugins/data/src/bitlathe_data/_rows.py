@@ -56,10 +56,14 @@ def parse_row(raw: Any, column: str | None, folder: Path) -> tuple[Row, list[str
         return _parse_unnamed(raw), []
     columns.refuse_twins(raw, column)
     wanted = columns.leading(column)
+    cells = _Cells(raw)
+    transcript = cells.first(wanted if column else columns.TRANSCRIPTS)
+    if transcript and cells.first([columns.AUDIO]) and transcript not in columns.CHATS:
+        audio = _media(cells.take(columns.AUDIO), folder)
+        return Row(text=text_of(cells.take(transcript)), audio=audio), cells.left_out()
     if raw and set(map(columns.normal, raw)).isdisjoint((*wanted, *columns.IMAGES)):
         raise DataError(_no_column(raw, column))
 
-    cells = _Cells(raw)
     name = cells.first(wanted)
     if name is None:
         row = Row()
@@ -204,10 +208,11 @@ def _with_images(row: Row, cell: Any, folder: Path) -> Row:
     if row.token_ids:
         raise DataError("a row with images needs text or messages, not input_ids")
     messages = row.messages or [{"role": "user", "content": row.text}]
-    return replace(row, text="", messages=messages, images=[_image(i, folder) for i in images])
+    return replace(row, text="", messages=messages, images=[_media(i, folder) for i in images])
 
 
-def _image(image: Any, folder: Path) -> Any:
-    if isinstance(image, Mapping):
-        image = image.get("bytes") or image.get("path")
-    return folder / image if isinstance(image, str | Path) else image
+def _media(cell: Any, folder: Path) -> Any:
+    """An image or a clip, perhaps as `datasets` stores one."""
+    if isinstance(cell, Mapping) and "array" not in cell:
+        cell = cell.get("bytes") or cell.get("path")
+    return folder / cell if isinstance(cell, str | Path) else cell

@@ -22,8 +22,6 @@ class Distill:
 
     @hookimpl
     def bitlathe_remark(self, plan: Plan) -> None:
-        if not plan.layout.head:
-            raise RecipeError("distill tunes the next token, and this model has no output layer.")
         if not any(spec.block for spec, _ in plan.quantized):
             raise RecipeError("distill tunes quantized blocks, and this plan has none.")
         if plan.recipe.nsamples == 1:

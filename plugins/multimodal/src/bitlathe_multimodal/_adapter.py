@@ -8,9 +8,9 @@ from PIL import Image, ImageOps
 from torch import Tensor, nn
 
 from bitlathe.contracts import Layout
-from bitlathe.errors import DataError
+from bitlathe.errors import DataError, RecipeError
 from bitlathe.hooks import hookimpl
-from bitlathe.manifest import Options
+from bitlathe_multimodal import MultimodalOptions
 from bitlathe_multimodal._projectors import find_projectors
 
 _LANGUAGE_BLOCKS = re.compile(
@@ -22,10 +22,13 @@ _OTHER_MODALITY = re.compile(r"_moe_gen(\.|$)")
 
 @dataclass(eq=False)
 class Multimodal:
-    options: Options
+    options: MultimodalOptions
+    _is_first_image: bool = True
 
     @hookimpl
     def bitlathe_describe_model(self, layout: Layout) -> None:
+        if self.options.image_size and not hasattr(layout.model.config, "vision_config"):
+            raise RecipeError("This model takes no images, so --image-size has no effect.")
         for name, module in layout.model.named_modules():
             if isinstance(module, nn.ModuleList) and _LANGUAGE_BLOCKS.search(name):
                 layout.blocks = [f"{name}.{index}" for index in range(len(module))]
@@ -46,7 +49,11 @@ class Multimodal:
 
     @hookimpl
     def bitlathe_encode_images(
-        self, messages: list[dict[str, Any]], images: list[Any], processor: Callable[[], Any]
+        self,
+        messages: list[dict[str, Any]],
+        images: list[Any],
+        processor: Callable[[], Any],
+        notice: Callable[[str], None],
     ) -> dict[str, Tensor]:
         loaded = processor()
         if not hasattr(loaded, "image_processor"):
@@ -54,14 +61,41 @@ class Multimodal:
         if not loaded.chat_template:
             raise DataError("The model has no chat template to say where images go: use text rows.")
         text = loaded.apply_chat_template(_with_markers(messages, len(images)), tokenize=False)
-        has_bos = bool(loaded.tokenizer.bos_token) and text.startswith(loaded.tokenizer.bos_token)
-        encoded = loaded(
-            text=[text],
-            images=[[_open(image) for image in images]],
-            add_special_tokens=not has_bos,
-            return_tensors="pt",
-        )
-        return {name: value for name, value in encoded.items() if isinstance(value, Tensor)}
+        opened, size = [_open(image) for image in images], self.options.image_size
+        encoded = _encode(loaded, text, opened, size)
+        if self._is_first_image:
+            self._is_first_image = False
+            length = encoded["input_ids"].numel()
+            is_shrunk = size and size < max(max(image.size) for image in opened)
+            if is_shrunk and length == _encode(loaded, text, opened, None)["input_ids"].numel():
+                notice(
+                    "--image-size saves no tokens on the first row, as the model resizes images."
+                )
+            own = length - len(loaded.tokenizer(text).input_ids) + len(images)
+            notice(
+                f"A row with images is one sequence, whatever --seqlen. The first has {length:,} "
+                f"tokens, and about {own:,} of them stand for images: see --image-size."
+            )
+        return encoded
+
+
+def _encode(
+    processor: Any, text: str, images: list[Image.Image], size: int | None
+) -> dict[str, Tensor]:
+    bos, options = processor.tokenizer.bos_token, {}
+    if size:
+        images = [ImageOps.contain(i, (size, size)) if max(i.size) > size else i for i in images]
+        # Such a processor would scale every image up to its own longest edge again.
+        if dict(getattr(processor.image_processor, "size", None) or {}).keys() == {"longest_edge"}:
+            options["size"] = {"longest_edge": size}
+    encoded = processor(
+        text=[text],
+        images=[images],
+        add_special_tokens=not (bos and text.startswith(bos)),
+        return_tensors="pt",
+        **options,
+    )
+    return {name: value for name, value in encoded.items() if isinstance(value, Tensor)}
 
 
 def _with_markers(messages: list[dict[str, Any]], count: int) -> list[dict[str, Any]]:

@@ -10,6 +10,11 @@ class ReportOptions(Options):
     report_samples: int | None = Field(
         None, ge=0, description="Held-out sequences to score. Default: 2, or 0 without calibration."
     )
+    base_model: str | None = Field(
+        None,
+        pattern=r"^(\w[\w.-]*/)?\w[\w.-]*$",
+        description="The source's Hub id, for the card of a model that was read from a folder.",
+    )
 
 
 MANIFEST = ListenerManifest(

@@ -11,25 +11,26 @@ from bitlathe.contracts import Result
 from bitlathe_report import PAGE_FILE, SOURCE_CARD_FILE
 
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
+# The Hub's names, by runtime.
+_LIBRARIES = {"transformers": "transformers", "mlx-lm": "mlx", "llama.cpp": "gguf"}
 _MOST_HEADER_CHARACTERS = 100_000
 
 
 def model_card(report: dict[str, Any], result: Result, source_card: Path | None) -> str:
-    header = _inherited(source_card) if source_card else {}
-    if report["hub_id"]:
-        header |= {"base_model": report["hub_id"], "base_model_relation": "quantized"}
-    header["tags"] = ["bitlathe", report["format"]]
+    header = (_inherited(source_card) if source_card else {}) | _metadata(report, result)
     recipe, quality = report["recipe"], report["quality"]
     schemes = Counter(str(scheme) for _, scheme in result.plan.quantized)
     options = ", ".join(f"{k}={v}" for k, v in recipe["options"].items() if v is not None)
     bits = f"at {report['bits_per_weight']:.2f} bits" if schemes else "with a quantized KV cache"
     cached, mix = result.plan.recipe.kv_cache, result.plan.recipe.mix
+    merged = f", merged into {_code(base)}" if (base := report["merged_into"]) else ""
     lines = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n",
         f"# {_code(report['model'])} {f'as {_code(mix)}' if mix else bits}\n",
-        f"A copy of {_code(report['hub_id'] or report['model'])}, written by bitlathe in the "
-        f"{_code(report['format'])} format. "
-        f"Its weights take {report['output_bytes'] / 1e6:,.1f} MB. The source's licence applies."
+        f"A copy of {_code(report['hub_id'] or report['model'])}{merged}, written by bitlathe in "
+        f"the {_code(report['format'])} format. Its weights take "
+        f"{report['output_bytes'] / 1e6:,.1f} MB, and {report['quantized_share']:.0%} of them are "
+        "quantized. The source's licence applies."
         + (f" Its own card is [{SOURCE_CARD_FILE}]({SOURCE_CARD_FILE})." if source_card else ""),
         "\n## Recipe\n",
         *(f"- {count} layers: {scheme}" for scheme, count in schemes.most_common()),
@@ -53,22 +54,48 @@ def model_card(report: dict[str, Any], result: Result, source_card: Path | None)
         "\n## Quality\n",
     ]
     if quality:
-        lines += [
-            "| KL divergence | Top-1 agreement | Perplexity | The source's perplexity |",
-            "|---|---|---|---|",
-            "| {kl_divergence:.4f} | {top1_agreement:.1%} | {perplexity:.2f} "
-            "| {source_perplexity:.2f} |".format(**quality),
-            f"\nAgainst the source, on {quality['tokens']:,} held-out model-generated tokens.",
-        ]
+        lines += _quality_table(quality)
     else:
         lines.append(f"Not measured: {report['quality_missing']}. `bitlathe eval` measures it.")
-    lines.append("\n## Loading it\n\nReplace `MODEL` with this checkpoint's folder or Hub id.\n")
+    lines.append("\n## Serving it\n\nReplace `MODEL` with this checkpoint's folder or Hub id.\n")
     for runtime in result.plan.runtimes:
         usage = _code(runtime.usage_for("MODEL"))
         lines.append(
             f"- {runtime.name}: {f'no, as {_code(runtime.refusal)}' if runtime.refusal else usage}"
         )
+        lines += [f"  - {_code(remark)}" for remark in runtime.remarks if not runtime.refusal]
     return "\n".join(lines) + "\n"
+
+
+def _metadata(report: dict[str, Any], result: Result) -> dict[str, Any]:
+    """What makes the Hub list it under its base model, and offer the right way to load it."""
+    header: dict[str, Any] = {}
+    if report["hub_id"]:
+        header |= {"base_model": report["hub_id"], "base_model_relation": "quantized"}
+    elif report["base_hub_id"]:
+        # The fine-tune itself is not on the Hub, and this is no mere copy of its base.
+        header |= {"base_model": report["base_hub_id"], "base_model_relation": "finetune"}
+    loading = (runtime.name for runtime in result.plan.runtimes if not runtime.refusal)
+    if library := next(filter(None, map(_LIBRARIES.get, loading)), None):
+        header["library_name"] = library
+    return header | {"tags": ["bitlathe", report["format"]]}
+
+
+def _quality_table(quality: dict[str, Any]) -> list[str]:
+    has_tokens = quality["perplexity"] is not None
+    titles = ["Scored on", "KL divergence", f"Same {quality['choice']}"]
+    titles += ["Perplexity (the source's)"] * has_tokens
+    titles += ["Cosine similarity"] * (quality["cosine_similarity"] is not None)
+    rows = [titles, ["---"] * len(titles)]
+    for own in filter(None, [quality, quality["on_own_data"]]):
+        cells = [f"{own['tokens']:,} tokens of {own['text']}", f"{own['kl_divergence']:.4f}"]
+        cells.append(f"{own['top1_agreement']:.1%}")
+        if has_tokens:
+            cells.append(f"{own['perplexity']:.2f} ({own['source_perplexity']:.2f})")
+        if own["cosine_similarity"] is not None:
+            cells.append(f"{own['cosine_similarity']:.4f}")
+        rows.append(cells)
+    return ["Against the source:\n", *(f"| {' | '.join(cells)} |" for cells in rows)]
 
 
 def _inherited(card: Path) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 import json
+import re
 import shutil
 import time
 import warnings
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -23,11 +25,11 @@ class Report:
 
     @hookimpl
     def bitlathe_checkpoint_staged(
-        self, result: Result, folder: Path, trust_remote_code: bool, disabled: list[str]
+        self, result: Result, folder: Path, score: Callable[[int], Quality]
     ) -> Quality | None:
         started = time.monotonic()
-        quality, gap = self._score(result, folder, trust_remote_code, disabled)
-        report = _document(result)
+        quality, gap = self._score(result, folder, score)
+        report = _document(result, self.options.base_model)
         report |= {"quality": quality and asdict(quality), "quality_missing": gap}
         if quality:
             report["seconds"]["evaluate"] = time.monotonic() - started
@@ -47,7 +49,7 @@ class Report:
         return quality
 
     def _score(
-        self, result: Result, folder: Path, trust_remote_code: bool, disabled: list[str]
+        self, result: Result, folder: Path, score: Callable[[int], Quality]
     ) -> tuple[Quality | None, str | None]:
         """The held-out quality, or else why there is none."""
         count = self.options.report_samples
@@ -56,14 +58,7 @@ class Report:
         if not count:
             return None, "this run scored no text"
         try:
-            quality = bitlathe.evaluate(
-                folder,
-                source=result.source if _is_path(result.source) else None,
-                nsamples=count,
-                device=str(result.plan.device),
-                trust_remote_code=trust_remote_code,
-                disable=disabled,
-            )
+            quality = score(count)
         except bitlathe.BitlatheError as error:
             # Hours of work must not hang on a figure that `eval` can supply later.
             reason = str(error).replace(str(folder), str(result.output)).rstrip(".")
@@ -77,7 +72,15 @@ def _is_path(source: str | None) -> bool:
     return source is not None and Path(source).is_absolute()
 
 
-def _document(result: Result) -> dict[str, Any]:
+def _hub_id(source: str | None) -> str | None:
+    """Also of a folder in the Hub's cache."""
+    if not source or not (_is_path(source) or source.startswith("./")):
+        return source
+    cached = re.search(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/\w+$", Path(source).as_posix())
+    return "/".join(cached.groups()) if cached else None
+
+
+def _document(result: Result, base_model: str | None) -> dict[str, Any]:
     plan, source = result.plan, result.source
     # Reports get published, and a folder's path is nobody's business.
     recipe = plan.recipe.model_dump(mode="json")
@@ -87,7 +90,9 @@ def _document(result: Result) -> dict[str, Any]:
     return {
         "bitlathe_report": REPORT_VERSION,
         "model": Path(source or plan.model).name,
-        "hub_id": None if _is_path(source) else source,
+        "hub_id": base_model or _hub_id(source),
+        "merged_into": result.base and (_hub_id(result.base) or Path(result.base).name),
+        "base_hub_id": _hub_id(result.base),
         "format": result.format,
         "recipe": recipe,
         "calibration_tokens": result.calibration_tokens,

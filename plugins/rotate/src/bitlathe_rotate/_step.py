@@ -26,6 +26,8 @@ class Rotate:
 
     @hookimpl
     def bitlathe_describe_model(self, layout: Layout) -> None:
+        if layout.task:
+            raise RecipeError("The step rotate needs a decoder-only language model: leave it out.")
         self._layout = layout  # a plan's may be a copy, with the embeddings among its layers
         self._online = online_rotations(layout, self.options) if self.options.is_online else []
         layout.rotations += self._online

@@ -11,6 +11,7 @@ __all__ = [
     "group_size_fault",
     "layer_fault",
     "marlin_fault",
+    "own_experts_fault",
     "sglang",
     "sglang_expert_fault",
     "vllm",
@@ -23,13 +24,27 @@ _TILES = ((64, 128), (128, 64))
 def layer_fault(plan: Plan) -> str | None:
     """Why a server would refuse the choice of quantized layers."""
     specs = [spec for spec, _ in plan.quantized]
+    if plan.layout.task:
+        return "its loading of quantized models is known only for decoders with an output layer"
     if conflicts := plan.fused_conflicts:
         return f"the layers fused into {next(iter(conflicts))} differ in scheme"
     if any(spec.float_reason and spec.block for spec in specs):
         return "it expects routers and the like in float"
     if any(spec.is_expert and spec.bias for spec in specs):
         return "it is not known to load packed experts that have biases"
+    if any(spec.is_expert and not spec.name.endswith("_proj") for spec in specs):
+        return "it knows packed experts only as gate, up and down projections"
     return None
+
+
+def own_experts_fault(plan: Plan) -> str | None:
+    """Why transformers would not load packed experts, whichever library reads the format."""
+    holders = {spec.fused_into or "" for spec, _ in plan.quantized if spec.is_expert}
+    own = [
+        name for name in holders if not hasattr(plan.layout.model.get_submodule(name), "has_gate")
+    ]
+    flags = " ".join(sorted({f"--ignore {name.rpartition('.')[2]}" for name in own}))
+    return f"it has no route to packed experts of this class; use {flags}" if own else None
 
 
 def group_size_fault(schemes: Iterable[Scheme]) -> str | None:

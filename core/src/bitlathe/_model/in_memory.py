@@ -1,0 +1,96 @@
+"""A transformers model object as a source. Its tensors are read where they are."""
+
+import copy
+import hashlib
+from collections import defaultdict
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from bitlathe._model import side_files
+from bitlathe._model.conversion import Conversion, as_saved
+from bitlathe._model.files import Access, ModelFiles, StandIn, copy_files
+from bitlathe._model.skeleton import quiet_transformers
+from bitlathe.contracts import TensorSpec
+from bitlathe.errors import ModelError
+
+
+class InMemory(StandIn):
+    def __init__(self, model: Any, access: Access, tokenizer: Any = None) -> None:
+        _require_plain(model)
+        self._model, self._access, self._tokenizer = model, access, tokenizer
+        name = Path(model.name_or_path).name or type(model).__name__
+        super().__init__(name, access, _LiveTensors(model), self._fill)
+        if not self.has_tokenizer():
+            self.notes.append("The output gets no tokenizer, unless you pass it as tokenizer=.")
+
+    def revision(self) -> str:
+        digest = hashlib.sha256((self.folder / "config.json").read_bytes())
+        for name in sorted(self.tensors):
+            digest.update(self.read(name).reshape(-1).view(torch.uint8).numpy().data)
+        return f"sha256:{digest.hexdigest()}"
+
+    def _fill(self, folder: Path) -> None:
+        model = self._model
+        # It may have been built from a config, or its folder may be gone.
+        with suppress(ModelError):
+            if model.name_or_path:
+                origin = ModelFiles(model.name_or_path, self._access)
+                origin.download(weights=False)
+                names = origin.side_files()
+                if self._tokenizer is not None:
+                    names = [name for name in names if not side_files.is_of_tokenizer(name)]
+                copy_files(origin.folder, names, folder)
+        config = copy.deepcopy(model.config)
+        config.dtype, config.architectures = model.dtype, [type(model).__name__]
+        with quiet_transformers():
+            config.save_pretrained(folder)
+            if model.can_generate():
+                model.generation_config.to_json_file(folder / "generation_config.json")
+            if self._tokenizer is not None:
+                self._tokenizer.save_pretrained(folder)
+
+
+def _require_plain(model: Any) -> None:
+    if hasattr(model, "peft_config"):
+        raise ModelError(
+            "This model has a PEFT adapter: save that with model.save_pretrained(folder) and pass "
+            "the folder, or pass model.merge_and_unload()."
+        )
+    if not isinstance(model, PreTrainedModel):
+        kind = type(model).__name__
+        raise ModelError(f"Pass a folder, a Hub id or a transformers model, and not a {kind}.")
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise ModelError("Some of this model's weights are offloaded: pass its folder or Hub id.")
+
+
+class _LiveTensors:
+    """Under the names and in the shapes that `save_pretrained` would write."""
+
+    def __init__(self, model: Any) -> None:
+        state = model.state_dict()
+        for name, partner in (model.all_tied_weights_keys or {}).items():
+            if name in state and state[name].data_ptr() == state[partner].data_ptr():
+                del state[name]
+        self._model, self._state = model, state
+        outlines = as_saved(model, {name: tensor.to("meta") for name, tensor in state.items()})
+        self._specs = {key: TensorSpec(tuple(t.shape), t.dtype) for key, t in outlines.items()}
+        self._parameters = defaultdict(list)
+        for name, keys in Conversion(model, self._specs).sources.items():
+            for key in keys:
+                self._parameters[key].append(name)
+        self._saved = lru_cache(1)(self._save)
+
+    def specs(self) -> dict[str, TensorSpec]:
+        return self._specs
+
+    def read(self, name: str) -> Tensor:
+        return self._saved(*self._parameters[name])[name].cpu().contiguous()
+
+    def _save(self, *parameters: str) -> dict[str, Tensor]:
+        return as_saved(self._model, {name: self._state[name] for name in parameters})
