@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -48,6 +49,15 @@ def test_the_flags_are_the_documented_ones():
             if key in SURFACE[f"{name} ..."]
         ]
         assert flags == listed(f"{name} ...").union(*map(listed, borrowed)) - set(borrowed), name
+
+
+def test_the_api_page_is_the_docstrings_and_its_examples_run(llama, tmp_path, monkeypatch):
+    page = (ROOT / "docs/api.md").read_text()
+    assert page == runpy.run_path(str(ROOT / "scripts/write_api_page.py"))["page"]()
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.S))
+    monkeypatch.chdir(tmp_path)
+    exec(code.replace("HuggingFaceTB/SmolLM2-135M", str(llama)), {"bitlathe": bitlathe})
+    assert (tmp_path / "out-gptq/config.json").exists()
 
 
 def test_every_command_in_the_docs_parses():
@@ -148,8 +158,9 @@ def test_a_released_unfinished_run_resumes(stored):
 
 
 @pytest.mark.parametrize("algorithm", ["autoround", "lathe"])
-def test_a_released_unfinished_run_keeps_its_defaults(algorithm, stored):
-    begun = begun_by_another_release(Path("unfinished")).model_copy(update={"algorithm": algorithm})
+def test_a_released_unfinished_run_keeps_its_defaults(algorithm):
+    folder = ROOT / "tests/released/0.1.0/unfinished"
+    begun = begun_by_another_release(folder).model_copy(update={"algorithm": algorithm})
     keywords = {"effort": "best", "bits": 2, "dataset": "rows.jsonl"}
     recipe = make_request(keywords, Catalog(), begun).recipe
     assert (recipe.algorithm, recipe.steps, recipe.blend) == (algorithm, (), None)

@@ -38,8 +38,8 @@ def quantize(
     `options` are the command's flags with underscores. `dataset` may also be a list of rows, and
     `recipe` a parsed config. `listeners` are objects that implement listener hooks.
 
-        result = bitlathe.quantize("HuggingFaceTB/SmolLM2-135M", "out", group_size=32)
-        print(result.plan.output_bytes, result.quality.verdict)
+    >>> result = bitlathe.quantize("HuggingFaceTB/SmolLM2-135M", "out", group_size=32, nsamples=8)
+    >>> print(result.plan.output_bytes, result.quality.verdict)
     """
     with Progress(quiet) as progress:
         folder = Path(output).expanduser()
@@ -49,8 +49,8 @@ def quantize(
 def plan(model: Source, **options: Any) -> Plan:
     """What `quantize` would do with the same options, from the config and tensor headers alone.
 
-    plan = bitlathe.plan("HuggingFaceTB/SmolLM2-135M", scheme="FP8_DYNAMIC")
-    print([runtime.name for runtime in plan.runtimes if not runtime.refusal])
+    >>> plan = bitlathe.plan("HuggingFaceTB/SmolLM2-135M", scheme="FP8_DYNAMIC")
+    >>> print([runtime.name for runtime in plan.runtimes if not runtime.refusal])
     """
     return quantizing.plan(model, options)
 
@@ -70,7 +70,7 @@ def convert(
 
     `options` are `force`, `trust_remote_code`, `disable`, and those of the packer and listeners.
 
-        bitlathe.convert("out", "out-gptq", format="auto_gptq")
+    >>> bitlathe.convert("out", "out-gptq", format="auto_gptq")
     """
     keywords = {"format": format, "lossy": lossy, **options}
     with Progress(quiet) as progress:
@@ -81,8 +81,8 @@ def convert(
 def evaluate(checkpoint: Location, **options: Any) -> Quality:
     """`compare` for one checkpoint.
 
-    quality = bitlathe.evaluate("out", dataset=["Text of your own, to score it on."])
-    print(quality.kl_divergence, quality.kl_standard_error)
+    >>> quality = bitlathe.evaluate("out", dataset=["Text of your own, to score it on."])
+    >>> print(quality.kl_divergence, quality.kl_standard_error)
     """
     return compare([checkpoint], **options)[0]
 
@@ -108,8 +108,8 @@ def compare(
     `source` defaults to the one that they record, and `lora` is merged into a given one. `seqlen`
     defaults to 512, or to the model's limit if that is lower.
 
-        for quality in bitlathe.compare(["out", "out-gptq"], nsamples=4):
-            print(quality.size, quality.kl_p99)
+    >>> for quality in bitlathe.compare(["out", "out-gptq"], nsamples=4):
+    ...     print(quality.size, quality.kl_p99)
     """
     if not checkpoints or isinstance(checkpoints, str):
         raise RecipeError("compare takes a list of checkpoints.")
@@ -134,7 +134,7 @@ def load(
 
     `dtype` defaults to float32 on a CPU, and to the model's own type elsewhere.
 
-        model = bitlathe.load("out", device="cpu")
+    >>> model = bitlathe.load("out", device="cpu")
     """
     chosen = choose_device(device)
     opened = open_to_run(checkpoint, Access(trust_remote_code, disable))
@@ -146,6 +146,6 @@ def verify(
 ) -> Verification:
     """Check a checkpoint in any installed format. It is sound if `problems` is empty.
 
-    assert not bitlathe.verify("out").problems
+    >>> assert not bitlathe.verify("out").problems
     """
     return verify_checkpoint(checkpoint, Access(trust_remote_code, disable))

@@ -14,9 +14,10 @@ from bitlathe._checkpoint.lone_file import LoneFile
 from bitlathe._checkpoint.reader import Checkpoint
 from bitlathe._checkpoint.verify import open_to_run
 from bitlathe._data.batches import Batch, Encoder, count_tokens, digest
-from bitlathe._data.blending import own_count
+from bitlathe._data.calibration_set import own_count
 from bitlathe._jobs.comparing import compare
-from bitlathe._model.files import Access, AdapterFiles, Location, ModelFiles
+from bitlathe._model.files import Access, Location, ModelFiles
+from bitlathe._model.merged import AdapterFiles
 from bitlathe._model.model import Model
 from bitlathe._model.source import Source, merge, open_files, open_model
 from bitlathe._plugins.selection import Plugins

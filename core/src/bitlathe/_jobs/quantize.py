@@ -1,13 +1,11 @@
 """One whole run, from the user's flags to the published folder. Start reading here."""
 
-import random
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -16,8 +14,8 @@ from bitlathe import hooks
 from bitlathe._checkpoint.folder import require_disk_space
 from bitlathe._checkpoint.workspace import begun_by_another_release
 from bitlathe._checkpoint.writer import Destination, Writer
-from bitlathe._data.batches import Batch, Encoder, count_tokens, digest, stack
-from bitlathe._data.blending import interleave, own_count
+from bitlathe._data.batches import Encoder, count_tokens, digest, stack
+from bitlathe._data.calibration_set import CalibrationSet, read_calibration_set
 from bitlathe._data.sources import read_rows
 from bitlathe._engine.allocation import allocate
 from bitlathe._engine.device import choose_device, free_memory
@@ -42,7 +40,7 @@ from bitlathe._recipe.merging import make_request
 from bitlathe._recipe.record import Provenance, installed_versions
 from bitlathe._recipe.request import Request
 from bitlathe._support.clock import Clock
-from bitlathe.contracts import DataSource, Plan, Recipe, Result
+from bitlathe.contracts import Plan, Recipe, Result
 from bitlathe.errors import DataError, ProcessError
 
 _SAVING = (
@@ -77,11 +75,11 @@ def quantize(
         # Claim the output folder, fetch the data and the weights, and take up an earlier attempt.
         exits.enter_context(explained_failures(folder, _SAVING if request.needs_data else None))
         writer = exits.enter_context(Writer(destination, model, schedule.targets, world.on_leader))
-        own, general, unseen = _calibration(request, recipe, model, plugins, world)
-        sequences = interleave(own, general)
+        data = _calibration(request, recipe, model, plugins, world)
+        sequences = data.sequences
         writer.require_space(schedule.spilled_bytes)
         _download(model.files)
-        rules = writer.begin(_provenance(request, schedule, model, own, general, plugins, world))
+        rules = writer.begin(_provenance(request, schedule, model, data, plugins, world))
         writer.require_space(schedule.spilled_bytes)  # again, as stale blocks may have gone
         # The other processes may be on machines that cannot see the output.
         spill = (
@@ -107,7 +105,7 @@ def quantize(
         if request.weighs_outputs:
             finished = writer.finished()
             waiting = [block for block in schedule.blocks if block.name not in finished]
-            measured = _some_of(sequences, max(MEASURED_SEQUENCES, world.size))
+            measured = data.some(max(MEASURED_SEQUENCES, world.size))
             plugins.notice(f"Weighing each layer's outputs on {len(measured)} sequences.")
             hessians.measure(Network(model, world.share(measured), machine), waiting, recipe.seed)
             clock.lap("weigh outputs")
@@ -129,7 +127,7 @@ def quantize(
             clock.lap(None)
             writer.tune(partial(tune_model, model, sequences, machine, schedule, plugins))
             clock.lap("tune")
-        scorer = RunScorer(plugins, files.access, world.device, files, unseen)
+        scorer = RunScorer(plugins, files.access, world.device, files, data.unseen)
         return writer.publish(clock.seconds, scorer)
 
 
@@ -161,36 +159,13 @@ def _resources(request: Request, world: World) -> Resources:
 
 def _calibration(
     request: Request, recipe: Recipe, model: Model, plugins: Plugins, world: World
-) -> tuple[list[Batch], list[Batch], Iterator[Batch] | None]:
-    """The sequences of the run's data, those of the corpus beside them, and the user's rest."""
+) -> CalibrationSet:
     if not request.needs_data:
-        return [], [], None
-    assert recipe.nsamples and recipe.seqlen
-    data, encoder, count = request.data, Encoder(model, plugins), own_count(recipe)
-    sequences = encoder.sequences(data, recipe.seqlen)
-    own = list(islice(sequences, count))
-    # With a blend, the corpus also makes up for data that is too short.
-    missing = recipe.nsamples - len(own) if recipe.blend else 0
-    general = list(islice(encoder.sequences(DataSource(), recipe.seqlen), missing))
-    amounts = [
-        f"{count_tokens(part):,} tokens in {len(part)} sequences of {source}"
-        for part, source in ((own, data), (general, DataSource()))
-        if part
-    ]
-    plugins.notice(f"Calibrating on {', and '.join(amounts)}.")
-    if len(own + general) < world.size:
+        return CalibrationSet()
+    data = read_calibration_set(request.data, recipe, Encoder(model, plugins), plugins.notice)
+    if len(data.sequences) < world.size:
         raise DataError(f"{world.size} processes need at least as many sequences.")
-    if len(own + general) < recipe.nsamples:
-        plugins.notice(
-            f"That is all there is, and less than the {recipe.nsamples} x {recipe.seqlen} asked "
-            "for. More text would give a better result."
-        )
-    return own, general, None if data.source is None else sequences
-
-
-def _some_of(sequences: list[Batch], count: int) -> list[Batch]:
-    """From all over the data, and the same ones every time."""
-    return random.Random(0).sample(sequences, min(count, len(sequences)))
+    return data
 
 
 def _download(files: ModelFiles) -> None:
@@ -202,8 +177,7 @@ def _provenance(
     request: Request,
     schedule: Schedule,
     model: Model,
-    own: list[Batch],
-    general: list[Batch],
+    data: CalibrationSet,
     plugins: Plugins,
     world: World,
 ) -> Provenance:
@@ -214,8 +188,8 @@ def _provenance(
         revision=files.revision(),
         base=base.name if base else None,
         base_revision=base.revision() if base else None,
-        data_digest=digest(own) if own else None,
-        calibration_tokens=count_tokens(own + general),
+        data_digest=digest(data.own) if data.own else None,
+        calibration_tokens=count_tokens(data.sequences),
         budget=schedule.budget.text if schedule.budget else None,
         device=world.device.type,
         versions=installed_versions([*plugins.selected, *request.packers, *others]),

@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -276,46 +275,6 @@ class ModelFiles:
                 return parse_header(hub.read_header(self.name, self.folder.name, name))
             self._fetch([name])  # a pickle has no separate header
         return self._reader(name).specs()
-
-
-class AdapterFiles(ModelFiles):
-    """A PEFT adapter's. They are small, so opening downloads them."""
-
-    _CONFIG = ADAPTER_FILE
-    _ENTRIES = ("adapter_model.safetensors", "adapter_model.bin")
-
-    def __init__(self, model: Location, access: Access, revision: str | None = None) -> None:
-        super().__init__(model, access, revision)
-        entry = next((name for name in self._ENTRIES if name in self._names), None)
-        if entry is None:
-            raise ModelError(f"{self.name} lacks {self._ENTRIES[0]}: download or copy it again.")
-        self._fetch([entry])
-        self._open_only(entry, lambda _: self._reader(entry))
-        self.download(weights=True)
-
-    def _refuse_without_config(self) -> NoReturn:
-        raise ModelError(f"{self.name} has no {ADAPTER_FILE}: pass a folder that PEFT has saved.")
-
-
-class StandIn(ModelFiles):
-    """A model that no folder holds. transformers reads configs from folders, so it gets one."""
-
-    def __init__(
-        self, name: str, access: Access, tensors: StoredTensors, fill: Callable[[Path], None]
-    ) -> None:
-        self._temporary = tempfile.TemporaryDirectory()
-        fill(Path(self._temporary.name))
-        super().__init__(self._temporary.name, access)
-        self.name, self.tensors, self._stored = name, tensors.specs(), tensors
-
-    def specs(self) -> dict[str, TensorSpec]:
-        return self.tensors
-
-    def read(self, name: str) -> Tensor:
-        return self._stored.read(name)
-
-    def bytes_to_download(self) -> int:
-        return 0
 
 
 def copy_files(source: Path, names: Iterable[str], folder: Path) -> None:

@@ -14,8 +14,9 @@ from transformers import PreTrainedModel
 
 from bitlathe._model import side_files
 from bitlathe._model.conversion import Conversion, as_saved
-from bitlathe._model.files import Access, ModelFiles, StandIn, copy_files
+from bitlathe._model.files import Access, ModelFiles, copy_files
 from bitlathe._model.skeleton import quiet_transformers
+from bitlathe._model.stand_in import StandIn
 from bitlathe.contracts import TensorSpec
 from bitlathe.errors import ModelError
 

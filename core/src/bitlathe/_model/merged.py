@@ -5,19 +5,40 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
+from typing import NoReturn
 
 from torch import Tensor
 
 from bitlathe import hooks
 from bitlathe._model import side_files
 from bitlathe._model.describe import tied_parameters
-from bitlathe._model.files import AdapterFiles, StandIn, copy_files
+from bitlathe._model.files import ADAPTER_FILE, Access, Location, ModelFiles, copy_files
 from bitlathe._model.model import Model
+from bitlathe._model.stand_in import StandIn
 from bitlathe._model.untying import untied
 from bitlathe._plugins.selection import Plugins
 from bitlathe._support.text import some
 from bitlathe.contracts import Change, Slot, TensorSpec
 from bitlathe.errors import ModelError
+
+
+class AdapterFiles(ModelFiles):
+    """A PEFT adapter's. They are small, so opening downloads them."""
+
+    _CONFIG = ADAPTER_FILE
+    _ENTRIES = ("adapter_model.safetensors", "adapter_model.bin")
+
+    def __init__(self, model: Location, access: Access, revision: str | None = None) -> None:
+        super().__init__(model, access, revision)
+        entry = next((name for name in self._ENTRIES if name in self._names), None)
+        if entry is None:
+            raise ModelError(f"{self.name} lacks {self._ENTRIES[0]}: download or copy it again.")
+        self._fetch([entry])
+        self._open_only(entry, lambda _: self._reader(entry))
+        self.download(weights=True)
+
+    def _refuse_without_config(self) -> NoReturn:
+        raise ModelError(f"{self.name} has no {ADAPTER_FILE}: pass a folder that PEFT has saved.")
 
 
 class Merged(StandIn):

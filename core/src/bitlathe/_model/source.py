@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 from transformers import PreTrainedModel
 
 from bitlathe import hooks
-from bitlathe._model.files import Access, AdapterFiles, Location, ModelFiles, OnlyAnAdapter
+from bitlathe._model.files import Access, Location, ModelFiles, OnlyAnAdapter
 from bitlathe._model.in_memory import InMemory
-from bitlathe._model.merged import Merged
+from bitlathe._model.merged import AdapterFiles, Merged
 from bitlathe._model.model import Model
 from bitlathe._model.skeleton import build_skeleton
 from bitlathe._model.untying import untied

@@ -17,8 +17,11 @@ _VERDICTS = [
 
 @dataclass(frozen=True)
 class Result:
+    """A finished run."""
+
     output: Path
     plan: Plan
+    """What it did, with the sizes and the runtimes that load it."""
     format: str
     source: str | None
     """The float model or the adapter that it was made from, if that is known."""
@@ -71,6 +74,7 @@ class Quality:
 
     @property
     def is_ruined(self) -> bool:
+        """Whether it no longer behaves like the source."""
         # Written so that a NaN counts as ruin.
         return not (self.kl_divergence < _RUINOUS_KL and self.top1_agreement > _RUINOUS_AGREEMENT)
 
@@ -84,6 +88,8 @@ class Quality:
 
 @dataclass(frozen=True)
 class Verification:
+    """What is known of a checkpoint from its files alone."""
+
     format: str
     packed_layers: int
     problems: list[str]

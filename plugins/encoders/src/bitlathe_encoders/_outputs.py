@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from bitlathe.contracts import Prediction, Task
+from bitlathe.errors import ModelError
 from bitlathe_encoders import _tasks as tasks
 from bitlathe_encoders._inputs import Batch, masked_tokens
 
@@ -45,7 +46,10 @@ def _neighbours(batches: list[Tensor]) -> Iterator[Prediction]:
 def _pooling(folder: Path) -> str:
     """By sentence-transformers' names, in either way that it stores them."""
     path = next(folder.glob(tasks.POOLING_FILES), None)
-    settings = json.loads(path.read_bytes()) if path else {}
+    try:
+        settings = dict(json.loads(path.read_bytes())) if path else {}
+    except (ValueError, TypeError) as error:
+        raise ModelError(f"{path} is not a JSON object ({error}): restore it.") from error
     chosen = [key.removeprefix("pooling_mode_") for key, on in settings.items() if on is True]
     return " ".join([str(settings.get("pooling_mode")), *chosen])
 

@@ -15,9 +15,8 @@ from bitlathe.contracts import Change, Layout, StoredTensors
 from bitlathe.errors import ModelError
 from bitlathe.hooks import hookimpl
 from bitlathe.manifest import Options
-from bitlathe_lora._variants import require_mergeable
+from bitlathe_lora._settings import Settings, read_settings
 
-Settings = Mapping[str, Any]
 _PREFIX, _WRAPPED = "base_model.model.", ".base_layer"
 _FACTOR = re.compile(
     r"(?P<module>.+)\.lora_(?P<part>(embedding_)?[AB]|magnitude_vector)"
@@ -32,13 +31,13 @@ class Lora:
     options: Options
 
     @hookimpl
-    def bitlathe_find_base(self, settings: Settings) -> tuple[str, str | None]:
-        require_mergeable(settings)
-        return settings.get("base_model_name_or_path") or "", settings.get("revision")
+    def bitlathe_find_base(self, settings: Mapping[str, Any]) -> tuple[str, str | None]:
+        known = read_settings(settings)
+        return known.base_model_name_or_path, known.revision or None
 
     @hookimpl
     def bitlathe_read_adapter(
-        self, settings: Settings, tensors: StoredTensors, layout: Layout
+        self, settings: Mapping[str, Any], tensors: StoredTensors, layout: Layout
     ) -> dict[str, Change]:
         changes: dict[str, Change] = defaultdict(Change)
         factors: dict[str, dict[str, Tensor]] = defaultdict(dict)
@@ -48,8 +47,9 @@ class Lora:
                 factors[found["module"]][found["bias"] or found["part"]] = tensors.read(key)
             else:  # from modules_to_save, or a trained bias
                 changes[name.replace(_WRAPPED, "")] = Change(value=tensors.read(key))
+        known = read_settings(settings)
         for module, parts in factors.items():
-            for name, update in _updates(module, parts, settings, layout).items():
+            for name, update in _updates(module, parts, known, layout).items():
                 changes[name] = replace(changes[name], update=update)
         return dict(changes)
 
@@ -84,17 +84,17 @@ def _updates(
 
 def _scaling(name: str, rank: int, settings: Settings) -> float:
     """The rank is the factors' own, which `rank_pattern` only repeats."""
-    patterns = settings.get("alpha_pattern") or {}
+    patterns = settings.alpha_pattern
     own = (alpha for key, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", name))
-    alpha = next(own, settings.get("lora_alpha", 8))
-    return alpha / (rank**0.5 if settings.get("use_rslora") else rank)
+    alpha = next(own, settings.lora_alpha)
+    return alpha / (rank**0.5 if settings.use_rslora else rank)
 
 
 def _fused_experts(module: str, settings: Settings, layout: Layout) -> str | None:
     """The parameter, if `target_parameters` names one. PEFT wraps a module once for each."""
     owner = module.replace(_WRAPPED, "")
     holder: nn.Module = dict(layout.model.named_modules()).get(owner, nn.Identity())
-    targets = tuple(f".{target}" for target in settings.get("target_parameters") or ())
+    targets = tuple(f".{target}" for target in settings.target_parameters)
     names = [name for name, _ in holder.named_parameters(owner, recurse=False)]
     outermost_first = [name for name in reversed(names) if f".{name}".endswith(targets)]
     return outermost_first[module.count(_WRAPPED)] if outermost_first else None
@@ -105,7 +105,7 @@ def _for_experts(name: str, a: Tensor, b: Tensor, settings: Settings, layout: La
     experts = shape[0] if len(shape) == 3 else 1
     is_transposed = shape[-2:] != (len(b), a.shape[1])
     if experts > 1 and shape[1] == shape[2]:
-        if Version(settings.get("peft_version") or "0") < _KNOWN_EXPERT_LAYOUT:
+        if Version(settings.peft_version) < _KNOWN_EXPERT_LAYOUT:
             raise ModelError(
                 f"This PEFT release's factors for {name} are ambiguous: merge it first."
             )

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from bitlathe.contracts import LayerSpec, Layout, Slot
 from bitlathe.hooks import hookimpl
 from bitlathe.manifest import Options
-from bitlathe_moe._forward import keep_routing, run_batched_experts, run_experts, run_stack
+from bitlathe_moe._forward import run_experts
+from bitlathe_moe._other_forwards import keep_routing, run_batched_experts, run_stack
 
 _NUMBERED_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 _ROUTER_NAME = re.compile(r"(^|_)(gate|router)$")
