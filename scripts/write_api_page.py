@@ -12,7 +12,7 @@ from bitlathe import contracts
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/api.md"
 START, END = "<!-- Written by scripts/write_api_page.py -->\n", "<!-- End -->\n"
-FUNCTIONS = "quantize", "plan", "evaluate", "compare", "load", "convert", "verify"
+FUNCTIONS = "quantize", "plan", "convert", "evaluate", "compare", "load", "verify"
 RESULTS = contracts.Result, contracts.Quality, contracts.Plan, contracts.Verification
 
 

@@ -1,6 +1,7 @@
 """Embedding models, rerankers, encoders and encoder-decoders."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -10,7 +11,7 @@ import soundfile
 import tiny
 import torch
 import transformers as tf
-from outputs import Recorder, files, packed_layers
+from outputs import Recorder, edit_json, edit_tensors, files, packed_layers
 from readers import transformers_verdict
 from test_cli import cli
 
@@ -139,6 +140,30 @@ def test_sentence_transformers_loads_a_real_model_with_its_pooling(run):
     cosine = float(printed.split()[-1])
     assert 0.95 < cosine < 1 and result.quality.cosine_similarity == pytest.approx(cosine, abs=0.03)
     assert "Cosine similarity" in cli("eval", result.output, "--nsamples", 1).stdout
+
+
+def test_an_embedding_model_may_lack_its_pooler(run, tmp_path):
+    model = tf.BertModel(tf.BertConfig(**BERT), add_pooling_layer=False).eval()
+    output = run(tiny.save(model, tmp_path / "source"), algo="gptq", bits=8).output
+    ours, theirs = (each(tiny.token_rows(1))[0] for each in (bitlathe.load(output), model))
+    assert ours.dist(theirs) < 0.02 * theirs.norm()
+
+
+def test_a_head_that_is_stored_apart_is_not_tied(folders, run, tmp_path):
+    """As flan-t5's, for which transformers declares a tie all the same."""
+    source = shutil.copytree(folders["t5"], tmp_path / "source")
+    edit_json(source / "config.json", lambda config: config.update(tie_word_embeddings=False))
+    edit_tensors(source, lambda own: own.update({"lm_head.weight": own["shared.weight"].flip(0)}))
+    options = {"format": "compressed_tensors", "bits": 8, "embedding_bits": 8, "force": True}
+    loaded, batch = bitlathe.load(run(source, **options).output), some_batch("t5", source)
+    expected = tf.AutoModelForSeq2SeqLM.from_pretrained(source)(**batch).logits
+    assert loaded(**batch).logits.dist(expected) < 0.05 * expected.norm()
+
+
+def test_a_block_that_runs_many_times_is_refused(tmp_path):
+    source = tiny.save(tf.AlbertModel(tf.AlbertConfig(**BERT)), tmp_path)
+    with pytest.raises(BitlatheError, match="one block many times"):
+        bitlathe.plan(source)
 
 
 def test_audio_files_of_any_rate_and_channels(folders, run, tmp_path):

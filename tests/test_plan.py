@@ -229,11 +229,13 @@ def test_many_patterns_on_many_experts_need_no_long_matching(monkeypatch):
     sizes = {"num_hidden_layers": 60, "num_experts": 256}
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(tiny.config("qwen3_moe", **sizes))
-    layout = SimpleNamespace(unloaded=[], block_lists=["model.layers"], block_list_aliases=[])
+    layout = SimpleNamespace(
+        unloaded=[], blocks=["any.0"], block_list_aliases=[], disk_spelling=str
+    )
     names = [name for name, module in model.named_modules() if name.endswith("_proj")]
     parts = itertools.product(range(60), range(256), ("gate", "up", "down"))
     names += [f"model.layers.{block}.mlp.experts.{n}.{part}_proj" for block, n, part in parts]
-    about = {"shape": (64, 64), "weight": None, "block": "any"}
+    about = {"shape": (64, 64), "weight": None, "block": "any.0"}
     layout.layers = {name: LayerSpec(name=name, disk_name=name, **about) for name in names}
     monkeypatch.setattr(time, "monotonic", itertools.count(step=100).__next__)
     index = LayerIndex(layout)

@@ -17,7 +17,7 @@ import bitlathe
 from bitlathe._checkpoint.workspace import begun_by_another_release
 from bitlathe._cli.habits import translate_flags
 from bitlathe._plugins.discovery import Catalog
-from bitlathe._recipe.merging import make_request
+from bitlathe._recipe.merging import make_request, resuming
 
 RELEASES = sorted((ROOT / "tests/released").iterdir())
 SURFACE = dict(re.findall(r"^\| `([^`]+)` \| (.*) \|$", (ROOT / "docs/api.md").read_text(), re.M))
@@ -158,13 +158,19 @@ def test_a_released_unfinished_run_resumes(stored):
 
 
 @pytest.mark.parametrize("algorithm", ["autoround", "lathe"])
-def test_a_released_unfinished_run_keeps_its_defaults(algorithm):
-    folder = ROOT / "tests/released/0.1.0/unfinished"
-    begun = begun_by_another_release(folder).model_copy(update={"algorithm": algorithm})
-    keywords = {"effort": "best", "bits": 2, "dataset": "rows.jsonl"}
-    recipe = make_request(keywords, Catalog(), begun).recipe
-    assert (recipe.algorithm, recipe.steps, recipe.blend) == (algorithm, (), None)
-    assert not recipe.options.get("two_sided")
+def test_a_released_unfinished_run_keeps_its_defaults_for_its_own_command(algorithm):
+    begun = begun_by_another_release(ROOT / "tests/released/0.1.0/unfinished")
+    if algorithm == "autoround":
+        options = make_request({"algo": algorithm, "effort": "best"}, Catalog()).recipe.options
+        begun = begun.model_copy(update={"algorithm": algorithm, "options": options})
+
+    def chosen(**keywords):
+        keywords |= {"effort": "best", "dataset": "rows.jsonl"}
+        recipe = resuming(make_request(keywords, Catalog()), keywords, begun).recipe
+        return recipe.algorithm, recipe.options.get("two_sided"), len(recipe.steps), recipe.blend
+
+    assert chosen() == (algorithm, None, 0, None)
+    assert chosen(bits=2) == ("lathe", True, 1, 0.25)
 
 
 def test_a_released_gguf_file_and_unfinished_run(tmp_path, monkeypatch):

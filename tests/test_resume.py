@@ -212,7 +212,7 @@ def test_kill_9_at_random_moments(kills, saved, run, tmp_path):
             **ALGORITHMS[(landed + 2) % len(ALGORITHMS)],
         }
         if options["algo"] != "rtn":
-            options |= {"dataset": str(data), "nsamples": 8, "seqlen": 48}
+            options |= {"dataset": str(data), "nsamples": 8, "seqlen": 48, "blend": 0.25}
         started = time.monotonic()
         expected = files(run(model, **options).output)
         duration = time.monotonic() - started

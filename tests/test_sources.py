@@ -281,3 +281,11 @@ def test_a_model_object_is_not_copied_and_takes_a_tokenizer(run):
         bitlathe.plan(model.to("meta"))
     with pytest.raises(ModelError, match="not a Linear"):
         bitlathe.plan(model.lm_head)
+
+
+def test_a_model_object_is_kept_apart_from_its_folder(own_llama, run):
+    model = transformers.AutoModelForCausalLM.from_pretrained(own_llama)
+    with pytest.raises(bitlathe.errors.OutputError, match="source"):
+        run(model, own_llama, overwrite=True)
+    with pytest.raises(ModelError, match="made from different models"):
+        bitlathe.compare([run(each).output for each in (model, own_llama)])

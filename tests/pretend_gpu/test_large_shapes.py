@@ -49,7 +49,7 @@ def scale_down_constants(monkeypatch):
     monkeypatch.setattr(stacks, "_TRIFLING_HEIGHT", stacks._TRIFLING_HEIGHT // SCALE)
     monkeypatch.setattr(samples, "_WORTHWHILE_TOKENS", (512 // SCALE, 2048 // SCALE))
     monkeypatch.setattr(_hessian, "_bands", scaled_bands)
-    monkeypatch.setattr(_solve, "_solve_alike", lambda *a: solve(*a[:-1], a[-1] // SCALE))
+    monkeypatch.setattr(_solve, "_solve_alike", lambda *a: solve(*a[:-2], a[-2] // SCALE, a[-1]))
 
 
 @pytest.fixture

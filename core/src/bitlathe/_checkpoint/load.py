@@ -31,6 +31,10 @@ def fill(
 ) -> Any:
     """Give a skeleton all of the model's weights."""
     dtype = dtype or (torch.float32 if device.type == "cpu" else model.dtype)
+    for name in (
+        dict(skeleton.named_children()).keys() - dict(model.skeleton.named_children()).keys()
+    ):
+        setattr(skeleton, name, None)  # as an adapter has, for want of its weights
     parameters = dict(skeleton.named_parameters(remove_duplicate=False))
     ties, stored = tied_parameters(skeleton), model.layout.sources
     loaded: dict[str, torch.Tensor] = {}

@@ -10,6 +10,7 @@ from typing import Any
 
 from rich import filesize
 from rich.console import Console
+from rich.padding import Padding
 from rich.table import Table
 
 from bitlathe._support.text import some
@@ -63,14 +64,13 @@ def show_plan(plan: Plan, out: Console) -> None:
         if algorithm and layer.spec is plan.layout.embeddings and not plan.layout.is_tied:
             algorithm = "rounding"
         groups[layer.scheme, algorithm, layer.reason].append(layer.spec.name)
-    table = Table("Layers", "Scheme", "Algorithm", "Why", "Names", box=None, pad_edge=False)
-    table.columns[-1].overflow = "fold"
     for (scheme, algorithm, reason), names in groups.items():
-        endings = dict.fromkeys(
-            re.sub(r"\.\d+\.", ".*.", re.sub(r"^.*?\.\d+\.", "", n)) for n in names
+        how = f"{scheme}, by {algorithm}" if algorithm else scheme or "float"
+        out.print(f"Layers    {len(names)} in {how}: {reason}")
+        endings = (re.sub(r"\.\d+\.", ".*.", re.sub(r"^.*?\.\d+\.", "", name)) for name in names)
+        out.print(
+            Padding(some(dict.fromkeys(endings), 8), (0, 0, 0, 10), expand=False), soft_wrap=False
         )
-        table.add_row(str(len(names)), str(scheme or "float"), algorithm, reason, some(endings, 8))
-    out.print(table, soft_wrap=False)
     out.print()
 
     # Whole names match one layer or none, and a recipe may list hundreds.

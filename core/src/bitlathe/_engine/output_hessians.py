@@ -53,7 +53,7 @@ class OutputHessians:
         """On the CPU, for the block as steps have rescaled it since."""
         if block not in self._paths:
             return {}
-        bands: Bands = torch.load(self._paths[block], "cpu", weights_only=True)
+        bands: Bands = torch.load(self._paths[block], weights_only=True)
         for link, scales in rescalings:
             if own := bands.get(link.producer):
                 # An output that is divided by s has s times the gradient.
@@ -77,7 +77,7 @@ def _summed(gradients: Gradients, layers: Collection[str]) -> Bands:
 
     gradients.hear_outputs(layers, add)
     gradients.visit.world.add_up([sums[layer] for layer in layers])
-    bands = {layer: [own[key] for key in sorted(own)] for layer, own in sums.items() if own}
+    bands = {layer: [own[key].cpu() for key in sorted(own)] for layer, own in sums.items() if own}
     for layer, own in bands.items():
         require_finite(torch.cat([band.diagonal() for band in own]), f"The gradient of {layer}")
     return bands

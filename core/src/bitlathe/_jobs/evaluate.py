@@ -124,10 +124,10 @@ def _records(checkpoints: Sequence[Checkpoint]) -> list[Record]:
 
 def _recorded_source(checkpoints: Sequence[Checkpoint]) -> ModelFiles:
     first, origins = checkpoints[0], [record.provenance for record in _records(checkpoints)]
-    known = {(own.revision, own.base_revision): own for own in origins if own.source}
+    known = {(own.revision, own.base_revision) for own in origins if own.revision}
     if len(known) > 1:
         raise ModelError("The checkpoints were made from different models: pass --source.")
-    origin, access = next(iter(known.values()), None), first.files.access
+    origin, access = next((own for own in origins if own.source), None), first.files.access
     if not (origin and origin.source and origin.revision):
         raise ModelError(f"{first.files.name} does not record its source model: pass --source.")
     if not (origin.base and origin.base_revision):

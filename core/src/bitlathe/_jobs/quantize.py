@@ -36,7 +36,7 @@ from bitlathe._plan.schedule import Schedule, make_schedule, with_allocation
 from bitlathe._plan.target import require_no_problems
 from bitlathe._plugins.discovery import Catalog
 from bitlathe._plugins.selection import Plugins
-from bitlathe._recipe.merging import make_request
+from bitlathe._recipe.merging import make_request, resuming
 from bitlathe._recipe.record import Provenance, installed_versions
 from bitlathe._recipe.request import Request
 from bitlathe._support.clock import Clock
@@ -61,7 +61,7 @@ def quantize(
     request = make_request(keywords, Catalog())
     world = World.join(request.settings.device)
     if begun := world.on_leader(partial(begun_by_another_release, folder)):
-        request = make_request(keywords, request.catalog, begun)
+        request = resuming(request, keywords, begun)
     plugins = request.load_plugins(listeners if world.is_leader else None)
     files = request.files(source, plugins, tokenizer)
     model = open_model(files, plugins, runnable=request.needs_data)

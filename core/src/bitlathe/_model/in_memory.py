@@ -30,6 +30,11 @@ class InMemory(StandIn):
         if not self.has_tokenizer():
             self.notes.append("The output gets no tokenizer, unless you pass it as tokenizer=.")
 
+    @property
+    def own_folders(self) -> list[Path]:
+        origin = self._model.name_or_path
+        return [Path(origin).resolve()] if origin else []
+
     def revision(self) -> str:
         digest = hashlib.sha256((self.folder / "config.json").read_bytes())
         for name in sorted(self.tensors):
@@ -45,7 +50,9 @@ class InMemory(StandIn):
                 origin.download(weights=False)
                 names = origin.side_files()
                 if self._tokenizer is not None:
-                    names = [name for name in names if not side_files.is_of_tokenizer(name)]
+                    names = side_files.beside_another_tokenizer(
+                        names, self._tokenizer.chat_template
+                    )
                 copy_files(origin.folder, names, folder)
         config = copy.deepcopy(model.config)
         config.dtype, config.architectures = model.dtype, [type(model).__name__]

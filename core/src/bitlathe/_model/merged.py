@@ -12,7 +12,7 @@ from torch import Tensor
 from bitlathe import hooks
 from bitlathe._model import side_files
 from bitlathe._model.describe import tied_parameters
-from bitlathe._model.files import ADAPTER_FILE, Access, Location, ModelFiles, copy_files
+from bitlathe._model.files import ADAPTER_FILE, Access, Location, ModelFiles, copy_files, read_json
 from bitlathe._model.model import Model
 from bitlathe._model.stand_in import StandIn
 from bitlathe._model.untying import untied
@@ -59,8 +59,9 @@ class Merged(StandIn):
         tensors = _MergedTensors(model, changes)
         if table := model.layout.embeddings:  # a fine-tune may have added tokens
             (key, *_) = model.source_tensors(table.weight.parameter)
-            config = self._base.config.get("text_config") or self._base.config
-            config["vocab_size"] = tensors.specs()[key].shape[0]
+            if added := tensors.specs()[key].shape[0] - table.shape[0]:
+                config = self._base.config.get("text_config") or self._base.config
+                config["vocab_size"] = model.text_config.vocab_size + added
         self._base.download(weights=False)
         super().__init__(adapter.name, adapter.access, tensors, self._fill)
         self.notes += [f"The adapter is merged into {self._base.name}.", *notes, *self._base.notes]
@@ -87,7 +88,7 @@ class Merged(StandIn):
         base, adapter = self._base, self._adapter
         inherited = base.side_files()
         if adapter.has_tokenizer():
-            inherited = [name for name in inherited if not side_files.is_of_tokenizer(name)]
+            inherited = side_files.beside_another_tokenizer(inherited, _has_template(adapter))
         if base.folder == adapter.folder:  # PEFT has written its card there, with local paths
             inherited = [name for name in inherited if name != "README.md"]
         copy_files(base.folder, inherited, folder)
@@ -95,6 +96,12 @@ class Merged(StandIn):
         copy_files(adapter.folder, own, folder)
         config = {key: value for key, value in base.config.items() if key != "quantization_config"}
         (folder / "config.json").write_text(json.dumps(config))
+
+
+def _has_template(files: ModelFiles) -> bool:
+    settings = files.folder / "tokenizer_config.json"
+    is_inline = settings.exists() and read_json(settings).get("chat_template")
+    return bool(is_inline or any(files.folder.glob("chat_template.*")))
 
 
 def _by_parameter(model: Model, changes: Mapping[str, Change], adapter: str) -> dict[str, Change]:
@@ -112,7 +119,8 @@ def _by_parameter(model: Model, changes: Mapping[str, Change], adapter: str) -> 
     if strays or not found:
         raise ModelError(
             f"{adapter} changes {some(strays) or 'nothing'}, for which {model.files.name} has no "
-            "parameter: pass the base that it was trained on, with --lora."
+            "parameter. If that is a head of its own, such as a classifier's, merge it with PEFT's "
+            "merge_and_unload() first. Otherwise pass the base that it was trained on, with --lora."
         )
     return found
 

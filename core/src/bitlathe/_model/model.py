@@ -28,6 +28,7 @@ class Model:
         self.tensors = stored.specs()
         self.conversion = Conversion(skeleton, self.tensors)
         self._refuse_rival_tensors()
+        self._forget_false_tie()
         self.layer_runner: RunLayers | None = None
         """Set by whoever is running the model, for the forwards that adapters have replaced."""
         self.layout = describe(skeleton, self.conversion, self.tensors, self._run_layers, adapters)
@@ -182,6 +183,16 @@ class Model:
                     f"transformers ignores {file} of {self.files.name}, yet it holds the model's "
                     f"{key}: move it out of the folder, or list it in the index."
                 )
+
+    def _forget_false_tie(self) -> None:
+        """Some classes declare a tie whatever the config says, and drop it when both are stored."""
+        head = self.skeleton.get_output_embeddings()
+        name = next((f"{n}.weight" for n, own in self.skeleton.named_modules() if own is head), "")
+        if (
+            self.files.config.get("tie_word_embeddings") is False
+            and name in self.conversion.sources
+        ):
+            getattr(self.skeleton, "all_tied_weights_keys", {}).pop(name, None)
 
     def _stored_as(self, name: str) -> str | None:
         candidates = name, self._ties.get(name)

@@ -12,7 +12,7 @@ _VOCABULARIES = (
 )
 _TOKENIZER_SETTINGS = (
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
-    *("normalizer.json", "chat_template.*"),
+    "normalizer.json",
 )
 _SETTINGS = (*_TOKENIZER_SETTINGS, "generation_config.json", "*processor_config.json")
 # What sentence-transformers runs after the model, such as 1_Pooling and 2_Dense.
@@ -21,7 +21,7 @@ _LATER_MODULES = (
     *("[1-9]_*/config.json", "[1-9]_*/model.safetensors", "[1-9]_*/pytorch_model.bin"),
 )
 _CODE = ("modeling_*.py", "configuration_*.py", "tokenization_*.py", "*processing_*.py")
-_TEMPLATE_FOLDERS = ("additional_chat_templates/*.jinja", "templates/*.jinja")
+_TEMPLATES = ("chat_template.*", "additional_chat_templates/*.jinja", "templates/*.jinja")
 # These hold the model's own weights again, in other shards or under other names.
 _COPIES = ("model.safetensors", "model-*-of-*", "consolidated*", "adapter_model*")
 
@@ -35,8 +35,10 @@ def is_vocabulary(name: str) -> bool:
     return _matches(name, _VOCABULARIES)
 
 
-def is_of_tokenizer(name: str) -> bool:
-    return _matches(name, (*_VOCABULARIES, *_TOKENIZER_SETTINGS, *_TEMPLATE_FOLDERS))
+def beside_another_tokenizer(names: Collection[str], has_template: object) -> list[str]:
+    """Those that stay. A template that the new one lacks may be the processor's."""
+    replaced = (*_VOCABULARIES, *_TOKENIZER_SETTINGS, *(_TEMPLATES if has_template else ()))
+    return [name for name in names if not _matches(name, replaced)]
 
 
 def may_hold_more_tensors(name: str) -> bool:
@@ -51,7 +53,7 @@ def side_files(folder: Path, names: Collection[str], all_code: bool) -> list[str
         *_VOCABULARIES,
         *_SETTINGS,
         *_CODE,
-        *_TEMPLATE_FOLDERS,
+        *_TEMPLATES,
         *_LATER_MODULES,
     )
     needed = {name for name in names if _matches(name, patterns)}

@@ -10,6 +10,7 @@ from bitlathe._model.model import Model
 from bitlathe._model.skeleton import build_skeleton
 from bitlathe._plugins.selection import Plugins
 from bitlathe.contracts import StoredTensors, TensorSpec
+from bitlathe.errors import ModelError
 
 _TIE = "tie_word_embeddings"
 
@@ -33,6 +34,11 @@ def untied(model: Model, adapters: Plugins, runnable: bool) -> Model:
     table = tied_parameters(model.skeleton).get(head)
     if table is None:
         return model
+    if model.skeleton.config.is_encoder_decoder:  # where the tie may also scale the logits
+        raise ModelError(
+            f"The output layer of {model.files.name} is tied to its embeddings, and cannot be "
+            "given a weight of its own."
+        )
     stored, sources = model.stored, model.layout.sources
     for lacking, present in ((head, table), (table, head)):
         if lacking not in sources and present in sources:

@@ -23,6 +23,7 @@ _EFFORTS = {
     "standard": {8: Effort(samples=1)},
     "best": {2: Effort(samples=2, pace=3.7, steps=("distill",)), 8: Effort(samples=2, pace=1.2)},
 }
+_BEST_IN_FIRST_RELEASE = "autoround"
 
 
 def effort_of(settings: Settings, recipe: Recipe) -> Effort:
@@ -39,9 +40,9 @@ class Defaults:
 
     @property
     def algorithm(self) -> str:
-        if self.begun and self.begun.algorithm and self.settings.effort:
-            return self.begun.algorithm
-        return DEFAULT_ALGORITHM
+        was_default = self.begun and self.begun.algorithm == _BEST_IN_FIRST_RELEASE
+        is_best = self.settings.effort == "best"
+        return _BEST_IN_FIRST_RELEASE if was_default and is_best else DEFAULT_ALGORITHM
 
     def options(self, algorithm: Plugin) -> dict[str, Any]:
         preset = dict(algorithm.manifest.efforts.get(self.settings.effort, {}))

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,7 @@ _WEIGHT_FLAGS = {
     *("group_size", "number_type", "asym", "signed_scales", "ignore", "layer", "lm_head"),
     *("embedding_bits", "target_bits", "target_size"),
 }
+_IDENTIFYING_FIELDS = {"algorithm", "format", "options", "bits", "group_size", "nsamples", "seqlen"}
 # `steps` is Python's word for the repeated flag.
 _KEYWORDS = {*Settings.model_fields, "steps"}
 
@@ -73,6 +75,24 @@ def make_request(
             algorithm = request.algorithm
             raise RecipeError(f"The {algorithm} uses no data, so {flag(name)} has no effect.")
     return request
+
+
+def resuming(request: Request, keywords: Mapping[str, Any], begun: Recipe) -> Request:
+    """With the defaults of the release that began a run, if the keywords are that run's."""
+    earlier = make_request(keywords, request.catalog, begun)
+    asked, stored = (
+        own.model_dump(include=_IDENTIFYING_FIELDS, exclude_none=True)
+        for own in (earlier.recipe, begun)
+    )
+    for own in (asked, stored):
+        own |= {name: value for name, value in own.pop("options").items() if value is not None}
+    if earlier.recipe == request.recipe or any(stored.get(k) != v for k, v in asked.items()):
+        return request
+    note = (
+        "The unfinished run is another release's, so that one's algorithm, steps and blend hold. "
+        "For today's, choose another folder."
+    )
+    return replace(earlier, notes=[*earlier.notes, note])
 
 
 def _request(

@@ -40,6 +40,13 @@ class Encoders:
         layout.task = task
         if hasattr(model.base_model, "encoder") and hasattr(model.base_model, "decoder"):
             layout.blocks = [*_stack(model, "encoder"), *_stack(model, "decoder")]
+        if len(layout.blocks) < getattr(config, "num_hidden_layers", 0):
+            raise ModelError(
+                f"{type(model).__name__} runs one block many times, which is not served."
+            )
+        if getattr(model, "pooler", None) and "pooler.dense.weight" not in layout.sources:
+            model.pooler = None  # embedding models do not use it, and some are saved without it
+            layout.layers.pop("pooler.dense", None)
         for layer in layout.layers.values():
             # Such as T5's last layer of each block, whose weight the model's own code reads.
             if layer.name.rpartition(".")[2] in (model._keep_in_fp32_modules or ()):
