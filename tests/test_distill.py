@@ -130,6 +130,13 @@ def test_a_pass_that_does_harm_is_dropped(llama, run):
     assert files(tuned.output)["model.safetensors"] == files(plain.output)["model.safetensors"]
 
 
+def test_the_algorithm_never_sees_the_rows_that_are_kept_aside(llama, run):
+    tuned = run(llama, algo="gptq", steps="distill:passes=1", **DATA)
+    plain = run(llama, algo="gptq", **DATA | {"nsamples": 21})
+    name = "model.layers.1.mlp.down_proj.qweight"
+    assert tensors(tuned.output)[name].equal(tensors(plain.output)[name])
+
+
 def test_a_killed_run_goes_on_after_its_last_pass(llama, run, tmp_path, monkeypatch):
     options, walks = {"bits": 2, "steps": "distill:batch=3", **DATA}, []
     backward = _WholeModel.backward

@@ -281,6 +281,8 @@ class StepManifest(Manifest):
     """Whether, with these options, a tied output layer needs a weight of its own."""
     as_algorithm: str | None = None
     """If given, `--algo` takes this step's name, and means the step before that algorithm."""
+    keeps_aside: float = 0.0
+    """The share of the calibration sequences that only `tune_model` may see, to test itself on."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """A run's calibration sequences: the user's, blended with built-in ones against overfitting."""
 
+import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ class CalibrationSet:
     """From the corpus, beside a data set."""
     unseen: Iterator[Batch] | None = None
     """The rest of the user's data."""
+    share_aside: float = 0
 
     @property
     def sequences(self) -> list[Batch]:
@@ -28,9 +30,16 @@ class CalibrationSet:
         ]
         return [sequence for _, sequence in sorted(placed, key=lambda pair: pair[0])]
 
+    @property
+    def for_blocks(self) -> list[Batch]:
+        """Without those kept aside. The result fits all others too well to be tested on them."""
+        sequences = self.sequences
+        aside = math.ceil(self.share_aside * len(sequences)) if len(sequences) > 1 else 0
+        return sequences[: len(sequences) - aside]
+
     def some(self, count: int) -> list[Batch]:
         """From all over the data, and the same ones every time."""
-        sequences = self.sequences
+        sequences = self.for_blocks
         return random.Random(0).sample(sequences, min(count, len(sequences)))
 
 

@@ -76,7 +76,7 @@ def quantize(
         exits.enter_context(explained_failures(folder, _SAVING if request.needs_data else None))
         writer = exits.enter_context(Writer(destination, model, schedule.targets, world.on_leader))
         data = _calibration(request, recipe, model, plugins, world)
-        sequences = data.sequences
+        sequences = data.for_blocks
         writer.require_space(schedule.spilled_bytes)
         _download(model.files)
         rules = writer.begin(_provenance(request, schedule, model, data, plugins, world))
@@ -125,7 +125,7 @@ def quantize(
         # Let steps tune the finished model as a whole.
         if plugins.steps_with(hooks.bitlathe_tune_model):
             clock.lap(None)
-            writer.tune(partial(tune_model, model, sequences, machine, schedule, plugins))
+            writer.tune(partial(tune_model, model, data, machine, schedule, plugins))
             clock.lap("tune")
         scorer = RunScorer(plugins, files.access, world.device, files, data.unseen)
         return writer.publish(clock.seconds, scorer)
@@ -163,7 +163,8 @@ def _calibration(
     if not request.needs_data:
         return CalibrationSet()
     data = read_calibration_set(request.data, recipe, Encoder(model, plugins), plugins.notice)
-    if len(data.sequences) < world.size:
+    data = replace(data, share_aside=request.share_aside)
+    if len(data.for_blocks) < world.size:
         raise DataError(f"{world.size} processes need at least as many sequences.")
     return data
 

@@ -67,6 +67,10 @@ class Request:
         return any(p.manifest.weighs_outputs(p.options(own)) for p, own in self._algorithms)
 
     @property
+    def share_aside(self) -> float:
+        return max((p.manifest.keeps_aside for p in self.companions if p.kind == "step"), default=0)
+
+    @property
     def _algorithms(self) -> list[tuple[Plugin, dict[str, Any]]]:
         """Each with its options."""
         algorithms = [(plugin, self.options) for plugin in (self.algorithm, self.starter) if plugin]

@@ -37,6 +37,8 @@ class Network(ABC):
     """By layer."""
     sequence_count: int
     """Calibration sequences go by their numbers. Number n belongs to process n % `processes`."""
+    kept_aside: int
+    """How many of the last ones no algorithm has seen, as the step's manifest asks."""
     processes: int
     seed: int
     folder: Path

@@ -20,5 +20,6 @@ MANIFEST = StepManifest(
     implementation="bitlathe_distill._step:Distill",
     options=DistillOptions,
     calibration="inputs",
+    keeps_aside=1 / 8,
     features=GRID_FEATURES,
 )

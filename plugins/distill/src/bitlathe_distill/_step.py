@@ -10,7 +10,6 @@ from bitlathe_distill import DistillOptions
 from bitlathe_distill._descent import Descent
 from bitlathe_distill._teacher import Teacher
 
-_ONE_ASIDE_IN = 8
 _UPDATES_PER_PASS = 64
 # A pass that leaves more of the divergence than this is the last.
 _WORTH_ANOTHER = 0.98
@@ -30,11 +29,11 @@ class Distill:
     @hookimpl
     def bitlathe_tune_model(self, network: Network) -> None:
         passes, count = self._options.passes, network.sequence_count
-        if count < 2:
+        if not network.kept_aside:
             raise DataError("distill keeps a sequence aside, and the data fills only one.")
         if network.progress >= passes:
             return
-        tuned_on = range(count - max(count // _ONE_ASIDE_IN, 1))
+        tuned_on = range(count - network.kept_aside)
         aside = range(len(tuned_on), count)
         network.note(f"Distilling on {len(tuned_on)} sequences, with {len(aside)} kept aside.")
         teacher = Teacher(network, self._options.top)
