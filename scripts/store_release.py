@@ -25,6 +25,9 @@ KEPT_PLUGINS = [
     "plugins/moe",
     "plugins/report",
     "plugins/fisher",
+    "plugins/distill",
+    "plugins/lora",
+    "plugins/encoders",
     *(path.relative_to(ROOT) for path in ROOT.glob("examples/*")),
 ]
 

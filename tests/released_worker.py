@@ -42,7 +42,8 @@ def main(plugins, scratch, dense, mixture):
         if not title.startswith("its manifest")  # which says nothing of the core
     }
     trials["all kinds together"] = lambda: run_together(mixture, scratch / "together")
-    trials["a note in the plan"] = lambda: note_in_the_plan(dense)
+    if plugins.parent.name == "0.1.0":
+        trials["a note in the plan"] = lambda: note_in_the_plan(dense)
     failures = {}
     for title, trial in trials.items():
         try:

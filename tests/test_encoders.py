@@ -103,7 +103,9 @@ def test_it_runs_block_by_block_is_calibrated_and_is_scored(name, folders, run, 
     )
 
 
-@pytest.mark.parametrize("format", ["auto_round", "compressed_tensors"])
+@pytest.mark.parametrize(
+    "format", ["auto_round", pytest.param("compressed_tensors", marks=pytest.mark.long)]
+)
 @pytest.mark.parametrize(
     "name", ["bert", "reranker", "masked", "headless", "t5", "bart", "whisper"]
 )
@@ -113,8 +115,13 @@ def test_transformers_loads_it_exactly_when_the_plan_says_so(name, format, folde
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("format", ["auto_gptq", "auto_awq"])
-@pytest.mark.parametrize("name", ["bert", "headless", "t5", "whisper"])
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [
+        *product(["bert", "headless"], ["auto_gptq", "auto_awq"]),
+        *product(["t5", "whisper"], ["auto_awq"]),
+    ],
+)
 def test_the_other_formats_verdicts(name, format, folders, run, readers):
     result = run(folders[name], format=format, force=True)
     readers.check_verdict(result, some_batch(name, folders[name]))
@@ -193,6 +200,7 @@ def test_an_encoder_decoder_resumes_and_takes_rules_for_one_half(folders, run, t
         ("bert", {"effort": "best", "algo": "lathe"}, "decoder-only"),
         ("bert", {"target_bits": 4.5}, "size budget needs"),
         ("t5", {"steps": "distill"}, "tunes the whole model"),
+        ("t5", {"format": "auto_gptq"}, "one list of blocks"),
         ("headless", {"steps": "rotate"}, "rotate needs"),
         ("headless", {"format": "gguf"}, "output layer"),
         ("headless", {"format": "mlx"}, "output layer"),

@@ -4,12 +4,19 @@ import hashlib
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 from readers import ROOT
 
 RELEASES = sorted((ROOT / "tests/released").iterdir())
+
+
+def _marked(release):
+    """Until the version moves on, a release's plugins are today's, which other tests run."""
+    marks = [pytest.mark.long] if release.name == version("bitlathe") else []
+    return pytest.param(release, marks=marks, id=release.name)
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
@@ -19,7 +26,7 @@ def test_the_kept_plugins_are_unchanged(release):
         assert hashlib.sha256((release / "plugins" / name).read_bytes()).hexdigest() == digest, name
 
 
-@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+@pytest.mark.parametrize("release", [*map(_marked, RELEASES)])
 def test_released_plugins_conform_and_work_together(release, saved, tmp_path):
     worker = ROOT / "tests/released_worker.py"
     models = saved(), saved("qwen3_moe")

@@ -64,7 +64,7 @@ class AutoAwq:
         refusal = everyone or _cpu_kernel_fault(plan)
         if any(spec.is_expert for spec, _ in plan.quantized):
             refusal = "it does not load packed experts in this format; use --format auto_round"
-        refusal = rules.own_experts_fault(plan) or refusal
+        refusal = rules.own_experts_fault(plan) or rules.setup_fault(plan) or refusal
         servers = everyone or rules.layer_fault(plan)
         if any(spec.is_expert and scheme.group_size == -1 for spec, scheme in plan.quantized):
             servers = servers or "its AWQ kernels need groups in experts"

@@ -5,11 +5,17 @@ from collections.abc import Iterable
 from typing import Any
 
 from bitlathe.contracts import LayerSpec, Plan, Scheme
+from bitlathe.errors import RecipeError
 
 _OR_WITHIN = r"(?:\..*)?"
 
 
 def write_config(plan: Plan, checkpoint_format: str) -> dict[str, Any]:
+    if len({block.rpartition(".")[0] for block in plan.layout.blocks}) > 1:
+        raise RecipeError(
+            "The format auto_gptq declares one list of blocks, and this model has an encoder and "
+            "a decoder: use --format auto_round."
+        )
     # vLLM goes by the stored names, and transformers by its own.
     names = (
         name for spec, _ in plan.quantized if spec.block for name in (spec.name, spec.disk_name)

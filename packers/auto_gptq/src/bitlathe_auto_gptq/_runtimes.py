@@ -19,8 +19,6 @@ def check_runtimes(plan: Plan, config: Mapping[str, Any]) -> list[Runtime]:
 
 
 def _gptqmodel(plan: Plan) -> str | None:
-    if plan.layout.model.config.is_encoder_decoder:
-        return "this format declares one list of blocks, and the model has two"
     by_name = defaultdict(set)
     for layer in plan.layers:
         if layer.spec.block:
@@ -49,7 +47,7 @@ def _breaks_cpu_kernel(plan: Plan) -> bool:
 
 def _auto_round_reads(plan: Plan) -> bool:
     plain = all(spec.kind in ("Linear", "Conv1D") for spec, _ in plan.quantized)
-    if rules.own_experts_fault(plan) or plan.layout.model.config.is_encoder_decoder:
+    if rules.own_experts_fault(plan):
         return False
     return plain and all(scheme.symmetric for scheme in plan.schemes)
 

@@ -1,6 +1,5 @@
 """Say who will load a planned checkpoint, and how they will run it."""
 
-import inspect
 from dataclasses import replace
 
 import torch
@@ -97,8 +96,8 @@ def _transformers_fault(plan: Plan) -> str | None:
         return "it ignores rotations at run time, and silently gives wrong logits"
     if plan.embedding_scheme:
         return "it fails on packed embeddings"
-    if plan.layout.task and _initialises_packed_weights(plan):
-        return f"it fails as it sets up this model's packed layers{_use_auto_round(plan)}"
+    if fault := rules.setup_fault(plan):
+        return fault + _use_auto_round(plan)
     if any(spec.float_reason and spec.kind != "Linear" for spec, _ in plan.quantized):
         return "it does not load a packed router"
     if not any(schemes):
@@ -123,14 +122,6 @@ def _transformers_fault(plan: Plan) -> str | None:
     if scheme.number_type.startswith("int") and storage_format(scheme) != IN_WORDS:
         return "it cannot decode int8 experts"
     return None
-
-
-def _initialises_packed_weights(plan: Plan) -> bool:
-    """Some models, such as T5, reach for their layers' weights by name even as they load."""
-    code = inspect.getsource(plan.layout.model._init_weights)
-    return any(
-        f"module.{spec.name.rpartition('.')[2]}.weight" in code for spec, _ in plan.quantized
-    )
 
 
 def _scales_broadcast(plan: Plan, scheme: Scheme) -> bool:

@@ -1,5 +1,6 @@
-"""What vLLM and SGLang refuse on a GPU, in any format. Packers share it."""
+"""What vLLM and SGLang refuse on a GPU in any format, and transformers in several."""
 
+import inspect
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -12,6 +13,7 @@ __all__ = [
     "layer_fault",
     "marlin_fault",
     "own_experts_fault",
+    "setup_fault",
     "sglang",
     "sglang_expert_fault",
     "vllm",
@@ -45,6 +47,14 @@ def own_experts_fault(plan: Plan) -> str | None:
     ]
     flags = " ".join(sorted({f"--ignore {name.rpartition('.')[2]}" for name in own}))
     return f"it has no route to packed experts of this class; use {flags}" if own else None
+
+
+def setup_fault(plan: Plan) -> str | None:
+    """As transformers loads some models, such as T5, it reaches for their layers' weights."""
+    code = inspect.getsource(plan.layout.model._init_weights) if plan.layout.task else ""
+    leaves = {spec.name.rpartition(".")[2] for spec, _ in plan.quantized}
+    is_reached = any(f"module.{leaf}.weight" in code for leaf in leaves)
+    return "it fails as it sets up this model's packed layers" if is_reached else None
 
 
 def group_size_fault(schemes: Iterable[Scheme]) -> str | None:
