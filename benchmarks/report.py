@@ -27,6 +27,8 @@ LABEL_SHIFTS = {
     "autoround warm 4": (0, -14),
     "auto-round alg_ext 4": (8, -16),
     "gptq 4": (0, -14),
+    "lathe 4": (0, -14),
+    "best 4": (-35, -3),
 }
 
 
