@@ -24,10 +24,11 @@ PAIRS = [
 # In points, for the labels that would overlap.
 LABEL_SHIFTS = {
     "autoround 4": (-45, -3),
-    "autoround warm 4": (0, -14),
-    "auto-round alg_ext 4": (8, -16),
+    "autoround warm 4": (60, -3),
+    "auto-round alg_ext 4": (8, -13),
     "gptq 4": (0, -14),
-    "lathe 4": (0, -14),
+    "lathe 4": (38, -3),
+    "default 4": (-42, -3),
     "best 4": (-35, -3),
 }
 
