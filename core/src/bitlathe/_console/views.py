@@ -89,7 +89,7 @@ def show_plan(plan: Plan, out: Console) -> None:
     if named:
         out.print(f"Names     {sum(named)} of {len(named)} listed names match a layer")
     _show_runtimes(plan.runtimes, out)
-    if len(plan.runtimes) > 1 and not plan.layout.task:
+    if plan.fuses and not plan.layout.task:  # only servers fuse layers, and only they split them
         out.print(f"GPUs      {_splits(plan.tensor_parallel_sizes)}")
     for note in plan.notes:
         out.print(f"Note      {note}", style="yellow")
@@ -100,7 +100,7 @@ def show_plan(plan: Plan, out: Console) -> None:
 def _splits(sizes: list[int]) -> str:
     if several := [str(size) for size in sizes if size > 1]:
         return f"A server can run it on one GPU, or spread each layer over {' or '.join(several)}."
-    return "A server must keep each layer on one GPU: its heads or groups do not divide evenly."
+    return "A server can run it on one GPU. Its layers' shapes do not let it spread them over more."
 
 
 def show_result(result: Result, seconds: float, out: Console) -> None:

@@ -7,7 +7,8 @@ from bitlathe.manifest import ALL_ROWS, WHOLE_ROW
 from bitlathe_compressed_tensors._types import NUMBER_TYPES, PRESETS
 from bitlathe_serving import rules
 
-_TURING, _AMPERE, _ADA, _BLACKWELL = "Turing (T4)", "Ampere (A100)", "Ada (L4)", "Blackwell (B200)"
+_TURING, _AMPERE, _BLACKWELL = "Turing (T4)", "Ampere (A100)", "Blackwell (B200)"
+_ADA = "Ada (L4; also H100 and newer)"
 
 
 @dataclass(frozen=True)

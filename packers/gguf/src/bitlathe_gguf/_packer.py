@@ -67,6 +67,11 @@ class Gguf:
         notes, config = [], language_config(plan.layout)
         if vocabulary := self._vocabulary_at_hand(plan):
             notes += vocabulary.end_tokens.notes
+        if any("needs a width" in layer.reason for layer in plan.layers):
+            notes.append(
+                "Some layers take more bits than the scheme's name says, as they do in llama.cpp: "
+                "256 does not divide their width. That is rare in larger models."
+            )
         if _is_multimodal(plan):
             notes.append("The file holds only the language model, so it reads no images or audio.")
         if self._rounds_tables(plan):
