@@ -1,0 +1,175 @@
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bitlathe.contracts import (
+    Plan,
+    PlannedLayer,
+    QuantizedWeight,
+    Reading,
+    Runtime,
+    Scheme,
+    StoredTensors,
+    TensorSpec,
+)
+from bitlathe.errors import RecipeError
+from bitlathe.hooks import hookimpl
+from bitlathe_gguf import MODELFILE, GgufOptions, _blocks, _config, _metadata, _reading, _writing
+from bitlathe_gguf._architecture import language_config
+from bitlathe_gguf._mixes import mix_layers
+from bitlathe_gguf._tokenizer import Vocabulary
+from bitlathe_gguf._types import FLOAT_MIXES
+from bitlathe_gguf._writing import SUFFIX
+
+# Generous, so that a size budget holds. The last is for a tokenizer that is not at hand yet.
+_METADATA_BYTES, _BYTES_PER_TENSOR, _BYTES_PER_TOKEN = 4000, 128, 64
+
+
+@dataclass(eq=False)
+class Gguf:
+    options: GgufOptions
+    _vocabularies: dict[frozenset[Path], Vocabulary] = field(default_factory=dict)
+
+    @hookimpl
+    def bitlathe_mix_layers(self, plan: Plan) -> list[PlannedLayer]:
+        _metadata.require_supported(plan)
+        return mix_layers(plan, self.options.gguf_embeddings)
+
+    @hookimpl
+    def bitlathe_write_config(self, plan: Plan) -> dict[str, Any]:
+        _metadata.require_supported(plan)
+        if asked := self.options.gguf_embeddings:
+            scheme = plan.embedding_scheme
+            if scheme and _blocks.TYPE_NAMES.get(scheme) != asked.upper():
+                raise RecipeError(
+                    f"--gguf-embeddings {asked} disagrees with their scheme, {scheme}."
+                )
+        return _config.write_config(plan)
+
+    @hookimpl
+    def bitlathe_read_config(self, document: Mapping[str, Any]) -> Reading | None:
+        return _config.read_config(document) if document.get("quant_method") == "gguf" else None
+
+    @hookimpl
+    def bitlathe_write_model_config(self, plan: Plan) -> dict[str, Any] | None:
+        if not _is_multimodal(plan):
+            return None
+        return language_config(plan.layout).to_dict() | {"tie_word_embeddings": plan.layout.is_tied}
+
+    @hookimpl
+    def bitlathe_remark(self, plan: Plan) -> list[str]:
+        notes, config = [], language_config(plan.layout)
+        if vocabulary := self._vocabulary_at_hand(plan):
+            notes += vocabulary.end_tokens.notes
+        if any("needs a width" in layer.reason for layer in plan.layers):
+            notes.append(
+                "Some layers take more bits than the scheme's name says, as they do in llama.cpp: "
+                "256 does not divide their width. That is rare in larger models."
+            )
+        if _is_multimodal(plan):
+            notes.append("The file holds only the language model, so it reads no images or audio.")
+        if self._rounds_tables(plan):
+            notes.append("The embeddings and a float output layer are stored as Q8_0.")
+        if (length := _metadata.context_length(config)) < config.max_position_embeddings:
+            notes.append(f"llama.cpp's context is set to the sliding window of {length}.")
+        return notes
+
+    @hookimpl
+    def bitlathe_describe_tensors(
+        self, shape: tuple[int, int], scheme: Scheme
+    ) -> dict[str, TensorSpec]:
+        return {SUFFIX: TensorSpec((shape[0], _blocks.row_bytes(shape[1], scheme)), torch.uint8)}
+
+    @hookimpl
+    def bitlathe_pack(self, weight: QuantizedWeight) -> dict[str, Tensor]:
+        return {SUFFIX: _blocks.pack(weight)}
+
+    @hookimpl
+    def bitlathe_unpack(self, tensors: Mapping[str, Tensor], scheme: Scheme) -> QuantizedWeight:
+        return _blocks.unpack(tensors[SUFFIX], scheme)
+
+    @hookimpl
+    def bitlathe_find_packed(self, specs: Mapping[str, TensorSpec]) -> set[str]:
+        return {key.removesuffix(f".{SUFFIX}") for key in specs if key.endswith(f".{SUFFIX}")}
+
+    @hookimpl
+    def bitlathe_check_runtimes(self, plan: Plan) -> list[Runtime]:
+        name = self.bitlathe_name_container(plan)
+        return [
+            Runtime("llama.cpp", None, f"llama-cli -m {{shell_folder}}/{name}"),
+            Runtime("Ollama", None, f"ollama create my-model -f {{shell_folder}}/{MODELFILE}"),
+        ]
+
+    @hookimpl
+    def bitlathe_count_splits(self) -> list[int]:
+        return [1]
+
+    @hookimpl
+    def bitlathe_run_started(self, plan: Plan) -> None:
+        self._vocabulary(plan)  # what the file cannot hold should show before any work
+
+    @hookimpl
+    def bitlathe_name_container(self, plan: Plan) -> str:
+        return f"model-{plan.recipe.mix}.gguf" if plan.recipe.mix else "model.gguf"
+
+    @hookimpl
+    def bitlathe_measure_container(self, plan: Plan, specs: Mapping[str, TensorSpec]) -> int:
+        entries = _writing.list_entries(plan, specs, self._rounds_tables(plan)).values()
+        size = _METADATA_BYTES + sum(_BYTES_PER_TENSOR + math.prod(e.byte_shape) for e in entries)
+        if vocabulary := self._vocabulary_at_hand(plan):
+            return size + vocabulary.stored_bytes
+        return size + _BYTES_PER_TOKEN * language_config(plan.layout).vocab_size
+
+    @hookimpl
+    def bitlathe_write_container(self, plan: Plan, tensors: StoredTensors, path: Path) -> None:
+        vocabulary = self._vocabulary(plan)
+        _writing.write(plan, tensors, path, vocabulary, self._rounds_tables(plan))
+        # A Modelfile has no escapes. Ollama stops at the file's own end tokens in any case.
+        stops = [text for text in vocabulary.end_texts if re.fullmatch(r'[^"\\\s]+', text)]
+        lines = [f"FROM ./{path.name}", *(f'PARAMETER stop "{text}"' for text in stops)]
+        (path.parent / MODELFILE).write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+    @hookimpl
+    def bitlathe_open_container(
+        self, path: Path, config: Mapping[str, Any], model: Any
+    ) -> StoredTensors:
+        return _reading.Container(path, config, model.config)
+
+    @hookimpl
+    def bitlathe_describe_container(self, path: Path) -> dict[str, Any]:
+        return _reading.describe(path)
+
+    def _rounds_tables(self, plan: Plan) -> bool:
+        """For tables that come in float because a conversion, or another format, has them so."""
+        asked, layout, recipe = self.options.gguf_embeddings, plan.layout, plan.recipe
+        if plan.embedding_scheme:
+            return False
+        if plan.exact and asked == "q8_0":
+            raise RecipeError("--gguf-embeddings q8_0 rounds weights: pass --lossy to accept that.")
+        is_planned = layout.embeddings and layout.embeddings.name in layout.layers
+        is_open = not (
+            plan.exact or is_planned or recipe.embedding_bits or recipe.mix in FLOAT_MIXES
+        )
+        return asked == "q8_0" or (asked is None and is_open)
+
+    def _vocabulary_at_hand(self, plan: Plan) -> Vocabulary | None:
+        """A Hub model's tokenizer is not downloaded until the run starts."""
+        is_here = Path(plan.model).is_dir() or (plan.source_folder / "tokenizer.json").exists()
+        return self._vocabulary(plan) if is_here else None
+
+    def _vocabulary(self, plan: Plan) -> Vocabulary:
+        files = frozenset(plan.source_folder.iterdir())
+        if files not in self._vocabularies:  # a budget asks about many plans
+            size = language_config(plan.layout).vocab_size
+            self._vocabularies[files] = Vocabulary(plan.source_folder, size)
+        return self._vocabularies[files]
+
+
+def _is_multimodal(plan: Plan) -> bool:
+    return language_config(plan.layout) is not plan.layout.model.config

@@ -1,0 +1,116 @@
+import json
+import re
+import shutil
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import bitlathe
+from bitlathe.contracts import Quality, Result
+from bitlathe.hooks import hookimpl
+from bitlathe_report import CARD_FILE, DATA_FILE, PAGE_FILE, SOURCE_CARD_FILE, ReportOptions
+from bitlathe_report._card import model_card
+from bitlathe_report._page import page
+
+REPORT_VERSION = 1
+_SAMPLES = 2
+
+
+@dataclass(eq=False)
+class Report:
+    options: ReportOptions
+
+    @hookimpl
+    def bitlathe_checkpoint_staged(
+        self, result: Result, folder: Path, score: Callable[[int], Quality]
+    ) -> Quality | None:
+        started = time.monotonic()
+        quality, gap = self._score(result, folder, score)
+        report = _document(result, self.options.base_model)
+        report |= {"quality": quality and asdict(quality), "quality_missing": gap}
+        if quality:
+            report["seconds"]["evaluate"] = time.monotonic() - started
+
+        # When a checkpoint of ours is converted, the source model's card has this name already.
+        cards = [result.plan.source_folder / name for name in (SOURCE_CARD_FILE, CARD_FILE)]
+        if source_card := next((card for card in cards if card.is_file()), None):
+            shutil.copyfile(source_card, folder / SOURCE_CARD_FILE)
+        texts = {
+            DATA_FILE: json.dumps(report, indent=2) + "\n",
+            PAGE_FILE: page(report),
+            CARD_FILE: model_card(report, result, source_card),
+        }
+        for name, text in texts.items():
+            # A file's name need not be UTF-8.
+            (folder / name).write_text(text, encoding="utf-8", errors="replace")
+        return quality
+
+    def _score(
+        self, result: Result, folder: Path, score: Callable[[int], Quality]
+    ) -> tuple[Quality | None, str | None]:
+        """The held-out quality, or else why there is none."""
+        count = self.options.report_samples
+        if count is None:
+            count = _SAMPLES if result.calibration_tokens else 0
+        if not count:
+            return None, "this run scored no text"
+        try:
+            quality = score(count)
+        except bitlathe.BitlatheError as error:
+            # Hours of work must not hang on a figure that `eval` can supply later.
+            reason = str(error).replace(str(folder), str(result.output)).rstrip(".")
+            advice = "--report-samples 0 skips the scoring"
+            warnings.warn(f"The report has no held-out quality: {reason}. {advice}.", stacklevel=1)
+            return None, f"scoring failed with a {type(error).__name__}"
+        return quality, None
+
+
+def _is_path(source: str | None) -> bool:
+    return source is not None and Path(source).is_absolute()
+
+
+def _hub_id(source: str | None) -> str | None:
+    """Also of a folder in the Hub's cache."""
+    if not source or not (_is_path(source) or source.startswith("./")):
+        return source
+    cached = re.search(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/\w+$", Path(source).as_posix())
+    return "/".join(cached.groups()) if cached else None
+
+
+def _document(result: Result, base_model: str | None) -> dict[str, Any]:
+    plan, source = result.plan, result.source
+    # Reports get published, and a folder's path is nobody's business.
+    recipe = plan.recipe.model_dump(mode="json")
+    if _is_path(recipe["dataset"]):
+        recipe["dataset"] = Path(recipe["dataset"]).name
+    sizes = ("source_bytes", "output_bytes", "bits_per_weight", "quantized_share")
+    return {
+        "bitlathe_report": REPORT_VERSION,
+        "model": Path(source or plan.model).name,
+        "hub_id": base_model or _hub_id(source),
+        "merged_into": result.base and (_hub_id(result.base) or Path(result.base).name),
+        "base_hub_id": _hub_id(result.base),
+        "format": result.format,
+        "recipe": recipe,
+        "calibration_tokens": result.calibration_tokens,
+        **{name: getattr(plan, name) for name in sizes},
+        "blocks": plan.layout.blocks,
+        "layers": [
+            {
+                "name": layer.spec.name,
+                "block": layer.spec.block,
+                "weights": layer.spec.size,
+                "scheme": layer.scheme and asdict(layer.scheme),
+                "reason": layer.reason,
+                "weight_error": result.weight_errors.get(layer.spec.name),
+            }
+            for layer in plan.layers
+        ],
+        "tokens_per_expert": result.tokens_per_expert,
+        "notes": result.notes,
+        "seconds": dict(result.seconds),
+        "runtimes": {runtime.name: runtime.refusal for runtime in plan.runtimes},
+    }
