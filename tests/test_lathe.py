@@ -114,3 +114,11 @@ def test_weighing_the_outputs_resumes_to_the_same_bytes(llama, run, tmp_path):
     assert files(run(llama, tmp_path / "out", **options).output) == files(
         run(llama, **options).output
     )
+
+
+@pytest.mark.parametrize("algo", ["gptq", "lathe"])
+def test_experts_that_are_solved_in_parts_come_out_the_same(algo, saved, run, monkeypatch):
+    together = run(saved("qwen3_moe"), algo=algo)
+    monkeypatch.setattr("bitlathe_gptq._batches._CPU_PART_ELEMENTS", 1)
+    apart = run(saved("qwen3_moe"), algo=algo)
+    assert divergence(apart) == pytest.approx(divergence(together), rel=0.02)

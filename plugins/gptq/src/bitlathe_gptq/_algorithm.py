@@ -13,20 +13,25 @@ class Gptq:
 
     @hookimpl
     def bitlathe_quantize_block(self, block: Block) -> dict[str, QuantizedWeight]:
-        options = self.options
         results: dict[str, QuantizedWeight] = {}
         for stage in block.stages():
             for groups in solver.batches(stage):
                 hessians = {group: solver.Hessian(group) for group in groups}
                 stage.feed(hessians)
-                factor = solver.factorize(block, hessians, options.damp, options.actorder != "none")
-                targets, regroup = solver.stack_weights(groups), options.actorder == "dynamic"
-                results |= solver.solve(block, groups, targets, factor, regroup, options.block_size)
-                del factor, targets
-            if options.true_sequential:
+                for part in solver.parts(block, groups):
+                    results |= self._solve(block, {group: hessians[group] for group in part})
+            if self.options.true_sequential:
                 for name, weight in results.items():
                     block.use(name, weight)
         return results
+
+    def _solve(
+        self, block: Block, hessians: dict[solver.Group, solver.Hessian]
+    ) -> dict[str, QuantizedWeight]:
+        options, groups = self.options, list(hessians)
+        factor = solver.factorize(block, hessians, options.damp, options.actorder != "none")
+        targets, regroup = solver.stack_weights(groups), options.actorder == "dynamic"
+        return solver.solve(block, groups, targets, factor, regroup, options.block_size)
 
     @hookimpl
     def bitlathe_estimate_memory(self, layers: list[LayerSpec], device: torch.device) -> int:

@@ -6,13 +6,15 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from bitlathe.contracts import Layer, LayerSpec, Stage
+from bitlathe.contracts import Block, Layer, LayerSpec, Stage
 
 Group = tuple[Layer, ...]
 
 # Constants, not shares of free memory: results must not depend on what else is running.
 _BATCH_ELEMENTS = 2**26
 _CUDA_BATCH_ELEMENTS = 2**29
+# A CPU reuses the memory of a small part, where a large one gets new pages at every step.
+_CPU_PART_ELEMENTS = 2**22
 
 
 def batches(stage: Stage) -> Iterator[list[Group]]:
@@ -21,9 +23,14 @@ def batches(stage: Stage) -> Iterator[list[Group]]:
     for group in stage.groups:
         alike[tuple((layer.weight.shape, layer.scheme) for layer in group)].append(group)
     for groups in alike.values():
-        rows, columns = sum(len(layer.weight) for layer in groups[0]), groups[0][0].weight.shape[1]
-        size = _batch_size(rows, columns, groups[0][0].weight.device)
+        size = _batch_size(*_shape(groups[0]), groups[0][0].weight.device)
         yield from (groups[start : start + size] for start in range(0, len(groups), size))
+
+
+def parts(block: Block, groups: list[Group]) -> Iterator[list[Group]]:
+    """One of `batches`, whose statistics are gathered together, in the lists to solve together."""
+    size = _part_size(*_shape(groups[0]), block.device) * block.processes
+    return (groups[start : start + size] for start in range(0, len(groups), size))
 
 
 def stack_weights(groups: list[Group]) -> Tensor:
@@ -45,8 +52,19 @@ def estimate_memory(
     floats = [0.0]
     for (_, columns, is_expert), rows in rows_by_input.items():
         count = min(experts, _batch_size(rows, columns, device)) if is_expert else 1
-        floats.append(count * columns * max(2 * columns, columns + copies * rows))
+        solved = min(count, _part_size(rows, columns, device))
+        floats.append(columns * max(count * 2 * columns, solved * (columns + copies * rows)))
     return int(4 * max(floats))
+
+
+def _shape(group: Group) -> tuple[int, int]:
+    return sum(len(layer.weight) for layer in group), group[0].weight.shape[1]
+
+
+def _part_size(rows: int, columns: int, device: torch.device | None) -> int:
+    if device and device.type != "cpu":
+        return _batch_size(rows, columns, device)
+    return max(1, _CPU_PART_ELEMENTS // (columns * (rows + columns)))
 
 
 def _batch_size(rows: int, columns: int, device: torch.device | None) -> int:

@@ -1,6 +1,6 @@
 """The GPTQ solver, for algorithms that build on it."""
 
-from bitlathe_gptq._batches import Group, batches, estimate_memory, stack_weights
+from bitlathe_gptq._batches import Group, batches, estimate_memory, parts, stack_weights
 from bitlathe_gptq._hessian import Factor, Hessian, factorize
 from bitlathe_gptq._solve import choose_grids, solve
 
@@ -12,6 +12,7 @@ __all__ = [
     "choose_grids",
     "estimate_memory",
     "factorize",
+    "parts",
     "solve",
     "stack_weights",
 ]
