@@ -1,13 +1,18 @@
 """Choose the device, and the precision of products on it."""
 
+import os
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from bitlathe.contracts._products import has_bfloat16
+from bitlathe.contracts import Plan
+from bitlathe.contracts._products import cpu_has_bfloat16, has_bfloat16
 from bitlathe.errors import RecipeError
+
+# With scales. Finer weights have so small an error that bfloat16's own would show beside it.
+_MOST_BITS_FOR_BFLOAT16 = 5.5
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -31,6 +36,15 @@ def precision(device: torch.device, mixed: bool | None = None) -> AbstractContex
     if mixed is None:
         mixed = device.type == "cuda" and has_bfloat16()
     return torch.autocast(device.type, torch.bfloat16, enabled=mixed)
+
+
+def uses_cpu_bfloat16(plan: Plan) -> bool:
+    """Whether this run's CPU multiplies by the layers' weights in bfloat16."""
+    allowed = os.environ.get("BITLATHE_CPU_BFLOAT16", "1")
+    if allowed not in ("0", "1"):
+        raise RecipeError(f"BITLATHE_CPU_BFLOAT16 is {allowed!r}: set it to 0 or 1.")
+    is_coarse = plan.bits_per_weight <= _MOST_BITS_FOR_BFLOAT16
+    return allowed == "1" and is_coarse and plan.device.type == "cpu" and cpu_has_bfloat16()
 
 
 def free_memory(device: torch.device) -> int:

@@ -22,7 +22,7 @@ from bitlathe._support.heap import Heap
 from bitlathe.contracts import LayerCall, LayerSpec, Slot, hadamard
 from bitlathe.contracts._forks import watch_for_forks
 from bitlathe.contracts._panels import most_at_once
-from bitlathe.contracts._products import linear
+from bitlathe.contracts._products import bfloat16_linear, linear
 
 Listener = Callable[[Sequence[LayerCall], list[list[Tensor]] | None], None]
 """Hears layer calls twice: before they are computed, and again with their outputs."""
@@ -46,6 +46,8 @@ class Runner(ExitStack):
         self._tensors: Mapping[str, Tensor] = {}
         self._listener: Listener | None = None
         self._rounding = NO_ROUNDING
+        self._usual_linear = bfloat16_linear if machine.cpu_bfloat16 else linear
+        self._linear = self._usual_linear
         self._rotations = {(each.layer, each.side): each.size for each in self.layout.rotations}
         self._rotated: tuple[Tensor, int, Tensor] | None = None
         self._forwards: dict[str, Callable[..., Any]] = {}
@@ -134,6 +136,7 @@ class Runner(ExitStack):
         """Compute with `tensors` in place of the layers' weights and parameters of those names."""
         parameters = {name: t for name, t in tensors.items() if name not in self.layout.layers}
         self._tensors, self._listener, self._rounding = tensors, listener, rounding
+        self._linear = self._usual_linear if mixed_precision is None else linear
         originals = assign(self.model.skeleton, parameters)
         try:
             with (
@@ -220,7 +223,8 @@ class Runner(ExitStack):
     def _apply(self, name: str, inputs: Tensor, args: Any, kwargs: Any) -> Any:
         spec, weight = self.layout.layers[name], self._tensors.get(name)
         if spec.kind in ("Linear", "Conv1D"):
-            return linear(inputs, self._weight(spec), self.tensor(spec.bias) if spec.bias else None)
+            bias = self.tensor(spec.bias) if spec.bias else None
+            return self._linear(inputs, self._weight(spec), bias)
         # A router or a subclass does more than multiply, so its own forward must run.
         changed = {} if weight is None else {spec.weight.parameter: spec.weight.view(weight)}
         original = assign(self.model.skeleton, changed)

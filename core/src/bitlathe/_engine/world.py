@@ -138,6 +138,8 @@ class Machine:
     """The folder for activations that do not fit in `memory`."""
     device_room: int = 0
     """The bytes of the accelerator that they may take."""
+    cpu_bfloat16: bool = False
+    """Whether a CPU multiplies by the layers' weights in bfloat16."""
 
 
 def _dumped(value: Any) -> bytes:

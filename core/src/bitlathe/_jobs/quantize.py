@@ -18,7 +18,7 @@ from bitlathe._data.batches import Encoder, count_tokens, digest, stack
 from bitlathe._data.calibration_set import CalibrationSet, read_calibration_set
 from bitlathe._data.sources import read_rows
 from bitlathe._engine.allocation import allocate
-from bitlathe._engine.device import choose_device, free_memory
+from bitlathe._engine.device import choose_device, free_memory, uses_cpu_bfloat16
 from bitlathe._engine.network import Network
 from bitlathe._engine.output_hessians import OutputHessians
 from bitlathe._engine.quantizing import quantize_blocks
@@ -70,6 +70,7 @@ def quantize(
     require_no_problems(schedule.plan, request.settings.force)
 
     clock, recipe = Clock(), schedule.plan.recipe
+    cpu_bfloat16 = uses_cpu_bfloat16(schedule.plan)
     destination = Destination(folder, overwrite, request.inputs)
     with ExitStack() as exits:
         # Claim the output folder, fetch the data and the weights, and take up an earlier attempt.
@@ -85,7 +86,7 @@ def quantize(
         spill = (
             writer.spill if world.is_leader else exits.enter_context(tempfile.TemporaryDirectory())
         )
-        machine = Machine(world, resources.memory, Path(spill))
+        machine = Machine(world, resources.memory, Path(spill), cpu_bfloat16=cpu_bfloat16)
         clock.lap("prepare")
 
         # With a size budget, measure the model and plan again with the chosen schemes.

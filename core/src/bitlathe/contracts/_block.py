@@ -149,6 +149,7 @@ class Block(ABC):
         """The block's output with `tensors` in place of those layers' weights and vectors.
 
         It is differentiable in them. `mixed_precision` is on by default where the device is a GPU.
+        False keeps every product in float32, on a CPU with bfloat16 too.
         """
 
     @abstractmethod

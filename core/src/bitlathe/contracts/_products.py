@@ -18,6 +18,12 @@ def has_bfloat16() -> bool:
     return torch.cuda.is_bf16_supported(including_emulation=False)
 
 
+def cpu_has_bfloat16() -> bool:
+    """Whether the CPU multiplies it natively. Elsewhere it is emulated, and slower than float32."""
+    features = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    return any(features.get(name) for name in ("avx512_bf16", "amx_bf16"))
+
+
 def product(left: Tensor, right: Tensor, add_to: Tensor | None = None) -> Tensor:
     """`left @ right.T` for two matrices or two stacks of them, summed and returned in float32.
 
@@ -28,6 +34,8 @@ def product(left: Tensor, right: Tensor, add_to: Tensor | None = None) -> Tensor
         multiply = torch.mm if left.ndim == 2 else torch.bmm
         result = multiply(left, right.mT, out_dtype=torch.float32)
     elif _suits_onednn(left := left.float(), right := right.float()):
+        # On a slice of a matrix's columns, oneDNN is hundreds of times slower.
+        right = right if right.T.is_contiguous() else right.contiguous()
         result = torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
     else:
         return left @ right.mT if add_to is None else add_to.addmm_(left, right.T)
@@ -56,6 +64,20 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if torch.is_autocast_enabled(inputs.device.type) or not _suits_onednn(rows, weight):
         return torch.nn.functional.linear(inputs, weight, bias)
     outputs: Tensor = _Product.apply(rows, weight).unflatten(0, inputs.shape[:-1])
+    return outputs if bias is None else outputs + bias
+
+
+def bfloat16_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`linear` for a CPU that has bfloat16. Only the product is in that type, if it is large."""
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    count = len(rows)
+    # Each new shape has a kernel compiled for it, so an expert's tokens are rounded up.
+    height = count + -count % 32
+    if height * weight.numel() < _ONEDNN_LEAST_WORK:
+        return linear(inputs, weight, bias)
+    padded = torch.nn.functional.pad(rows.bfloat16(), (0, 0, 0, height - count))
+    outputs = torch.nn.functional.linear(padded, weight.bfloat16())[:count].float()
+    outputs = outputs.unflatten(0, inputs.shape[:-1])
     return outputs if bias is None else outputs + bias
 
 
