@@ -39,19 +39,27 @@ def solve_block(block: Block, options: LatheOptions) -> dict[str, QuantizedWeigh
         for groups in solver.batches(stage):
             drifts = {group: _Drift(group) for group in groups}
             stage.feed(drifts, reference=True)
-            factor = solver.factorize(block, drifts, damp, True, _DAMPING_SKEW)
-            # With Y = W X + D, the full repair gives (Y X~^T + W damping) H^-1.
-            weights = solver.stack_weights(groups)
-            targets = torch.stack([drift.take() for drift in drifts.values()])
-            targets = factor.divide(targets.addcmul_(weights, factor.damping[:, None]))
-            targets = weights.lerp_(targets, repair)
-            is_two_sided = options.two_sided and has_output_hessians(block, groups)
-            solve = solve_two_sided if is_two_sided else solver.solve
-            results |= solve(block, groups, targets, factor)
-            del factor, targets, weights
+            for part in solver.parts(block, groups):
+                own = {group: drifts[group] for group in part}
+                results |= _solve(block, own, damp, repair, bool(options.two_sided))
         for name, weight in results.items():
             block.use(name, weight)
     return results
+
+
+def _solve(
+    block: Block, drifts: dict[solver.Group, "_Drift"], damp: float, repair: float, two_sided: bool
+) -> dict[str, QuantizedWeight]:
+    groups = list(drifts)
+    factor = solver.factorize(block, drifts, damp, True, _DAMPING_SKEW)
+    # With Y = W X + D, the full repair gives (Y X~^T + W damping) H^-1.
+    weights = solver.stack_weights(groups)
+    targets = torch.stack([drift.take() for drift in drifts.values()])
+    targets = factor.divide(targets.addcmul_(weights, factor.damping[:, None]))
+    targets = weights.lerp_(targets, repair)
+    is_two_sided = two_sided and has_output_hessians(block, groups)
+    solve = solve_two_sided if is_two_sided else solver.solve
+    return solve(block, groups, targets, factor)
 
 
 class _Drift(solver.Hessian):
