@@ -181,12 +181,12 @@ def test_a_conversion_unpacks_tables_that_the_format_lacks(is_tied, saved, run, 
 
 def test_the_summary_names_the_flag_for_large_float_embeddings(llama, saved, run, capsys):
     run(llama, quiet=False)
-    advice = "--embedding-bits 8 packs them, with --format compressed_tensors or gguf or mlx."
+    advice = "8 packs them, if your runtime loads --format compressed_tensors or gguf or mlx."
     assert advice in "".join(capsys.readouterr())
     assert bitlathe.plan(llama, format="mlx").size_advice is None
     assert "packs them." in bitlathe.plan(llama, format="mlx", embedding_bits=16).size_advice
     tied = bitlathe.plan(saved(tie_word_embeddings=True), format="compressed_tensors")
-    assert tied.size_advice.endswith("with --format gguf or mlx.")
+    assert tied.size_advice.endswith("loads --format gguf or mlx.")
     assert "--lm-head" in bitlathe.plan(llama, format="mlx", lm_head=False).size_advice
     assert bitlathe.plan(saved(intermediate_size=4096)).size_advice is None
 
@@ -211,3 +211,11 @@ def test_a_vocabulary_of_260_000_takes_bounded_memory(tmp_path):
         peaks.append(int(subprocess.check_output(words)))
     # Calibration starts with the embeddings in float32, read from 16 bits.
     assert (peaks[1] - peaks[0]) / (195_000 * 512) < 6
+
+
+def test_a_tied_output_layer_is_called_float_only_when_its_table_is(saved, run, capsys):
+    tied = saved(tie_word_embeddings=True)
+    run(tied, format="mlx", quiet=False)
+    assert "tied to the embeddings" not in "".join(capsys.readouterr())
+    run(tied, quiet=False)
+    assert "in float: tied to the embeddings" in "".join(capsys.readouterr())

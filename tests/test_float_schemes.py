@@ -185,9 +185,8 @@ def test_the_plan_says_which_cards_run_it(llama, saved):
         plan = bitlathe.plan(model, **options)
         return {r.name: r.refusal or "; ".join(r.remarks) for r in plan.runtimes}
 
-    assert (
-        "natively from Blackwell (B200), as weights only from T" in remarks(scheme="NVFP4")["vLLM"]
-    )
+    cards = "natively from Blackwell (B200), with 16-bit inputs from Turing"
+    assert cards in remarks(scheme="NVFP4")["vLLM"]
     assert "natively from Ada" in remarks(scheme="FP8")["SGLang"]
     assert "Hopper (H100) alone" in remarks(saved(**WIDE), scheme="W4AFP8")["vLLM"]
     assert "no kernel" in remarks(saved(**WIDE), scheme="W4AFP8")["SGLang"]

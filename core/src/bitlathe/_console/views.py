@@ -60,6 +60,8 @@ def show_plan(plan: Plan, out: Console) -> None:
 
     groups = defaultdict(list)
     for layer in plan.layers:
+        if layer.spec.name == plan.layout.head and plan.layout.is_tied and plan.embedding_scheme:
+            continue  # the embeddings' line speaks for both
         algorithm = (layer.method or recipe.algorithm) if layer.scheme else None
         if algorithm and layer.spec is plan.layout.embeddings and not plan.layout.is_tied:
             algorithm = "rounding"

@@ -170,8 +170,12 @@ def _size_advice(target: Target, model: Model, catalog: Catalog) -> str | None:
     # Where a format packs them only on request, runtimes are not known to load them tied.
     kinds = {"packed"} if layout.is_tied else {"packed", "on request"}
     able = [p.name for p in catalog.working("packer") if p.capabilities({}).embeddings in kinds]
-    where = "" if target.packer.name in able else f", with --format {' or '.join(able)}"
-    return f"{share} --embedding-bits 8 packs them{where}." if able else share
+    if not able:
+        return share
+    advice = f"{share} --embedding-bits 8 packs them"
+    if target.packer.name in able:
+        return f"{advice}."
+    return f"{advice}, if your runtime loads --format {' or '.join(able)}."
 
 
 def _output_bytes(target: Target, specs: Mapping[str, TensorSpec]) -> int:

@@ -20,7 +20,7 @@ class Kernel:
     serves_experts: bool = True
 
     def __str__(self) -> str:
-        ways = {"natively": self.natively, "as weights only": self.as_weights}
+        ways = {"natively": self.natively, "with 16-bit inputs": self.as_weights}
         return ", ".join(f"{way} {cards}" for way, cards in ways.items() if cards)
 
 
