@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M
 DEMO_OUTPUT := build/smollm2-4bit
+# Tiny models gain nothing from threads, and the tests' many processes share their bytecode.
+PYTEST := OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
+	PYTHONPATH="$(CURDIR)/tests/startup" $(BIN)/pytest -n auto --maxprocesses 4
 
 .PHONY: demo test test-long benchmark-gpu lint env
 
@@ -11,10 +14,10 @@ demo: .venv/ready
 	$(BIN)/bitlathe generate $(DEMO_OUTPUT) "A lathe is a machine that" --max-new-tokens 40
 
 test: env
-	OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) --dist loadfile
 
 test-long: env
-	$(BIN)/pytest -m long
+	$(PYTEST) -m long
 
 benchmark-gpu: .venv/ready
 	$(BIN)/python benchmarks/gpu.py --work build/benchmarks

@@ -166,6 +166,7 @@ def test_a_dead_process_ends_the_job_and_any_number_resumes(saved, common, run, 
     assert divergence(resumed) == pytest.approx(divergence(run(model, **options)), rel=0.1)
 
 
+@pytest.mark.long
 def test_the_command_under_accelerate_launch(llama, tmp_path):
     launcher = [BIN / "accelerate", "launch", "--multi_gpu", "--num_processes", "2"]
     launcher += ["--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]

@@ -138,6 +138,7 @@ print((ours * theirs).sum(1).mean())  # the model's last module normalises them
 """
 
 
+@pytest.mark.long
 def test_sentence_transformers_loads_a_real_model_with_its_pooling(run):
     name = "sentence-transformers/all-MiniLM-L6-v2"
     result = run(name, algo="gptq", dataset=None, nsamples=4, seqlen=512, report_samples=2)

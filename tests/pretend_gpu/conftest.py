@@ -8,6 +8,12 @@ import pytest
 collect_ignore_glob = [] if "pretend" in sys.modules else ["*"]
 
 
+@pytest.fixture(scope="session", autouse=True)
+def quick_collections():
+    """Each test begins with a collection, which need not search the imported modules."""
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def card(monkeypatch):
     import pretend
