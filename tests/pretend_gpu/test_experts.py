@@ -20,7 +20,7 @@ def experts_on_both(card, run):
 
     def quantize(source, **options):
         card.reset(has_bfloat16=False)  # so that both compute in float32
-        options |= {"iters": 3} if options["algo"] == "autoround" else {}
+        options |= {"iters": 3, "amp": False} if options["algo"] == "autoround" else {}
         options |= {} if options["algo"] == "rtn" else {"batch_size": 4}
         results = [run(source, device=d, force=True, **options) for d in ("cuda", "cpu")]
         return zip(*(experts(bitlathe.load(r.output, device="cpu")) for r in results), strict=True)
