@@ -20,12 +20,14 @@ parser.add_argument("--wikitext", type=Path, required=True)
 parser.add_argument("--work", type=Path, required=True)
 parser.add_argument("--former", type=Path)
 parser.add_argument("--nsamples", type=int, default=16)
+parser.add_argument("--bits", type=int, default=4)
 args = parser.parse_args()
 work = args.work.resolve() / Path(args.model).name
 tokens = write_texts(args.model, args.wikitext, work)
 
 command = ["-m", "bitlathe", "quantize", args.model, "--dataset", tokens, "--overwrite"]
 command += ["--nsamples", args.nsamples, "--seqlen", 512, "--disable", "report", "--device", "cpu"]
+command += ["--bits", args.bits]
 runs = {
     name: ["env", f"BITLATHE_CPU_BFLOAT16={allowed}", sys.executable, *command, "--blend", 0]
     for name, allowed in (("float32", 0), ("bfloat16", 1))

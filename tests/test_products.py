@@ -75,17 +75,30 @@ def bfloat16_products(monkeypatch):
 def test_a_cpu_calibrates_in_bfloat16_and_scores_in_float32(
     family, saved, run, bfloat16_products, monkeypatch
 ):
+    monkeypatch.setenv("BITLATHE_CPU_BFLOAT16", "1")
     narrow = run(saved(family), algo="lathe")
     assert bfloat16_products
     bfloat16_products.clear()
     score = divergence(narrow)
-    run(saved(family), algo="lathe", bits=8)
     monkeypatch.setenv("BITLATHE_CPU_BFLOAT16", "0")
     assert score == pytest.approx(divergence(run(saved(family), algo="lathe")), rel=0.2)
     assert not bfloat16_products
 
 
-def test_an_unknown_setting_of_bfloat16_is_refused(llama, run, monkeypatch):
-    monkeypatch.setenv("BITLATHE_CPU_BFLOAT16", "off")
-    with pytest.raises(RecipeError, match="set it to 0 or 1"):
+@pytest.mark.parametrize(
+    ("family", "bits", "expected"),
+    [("llama", 4, True), ("llama", 8, False), ("qwen3_moe", 4, False)],
+)
+def test_bfloat16_is_the_default_for_coarse_dense_models(
+    family, bits, expected, saved, run, bfloat16_products
+):
+    run(saved(family), algo="gptq", bits=bits)
+    assert bool(bfloat16_products) == expected
+
+
+@pytest.mark.parametrize(("value", "cause"), [("off", "set it to 0 or 1"), ("1", "needs a run on")])
+def test_a_setting_of_bfloat16_that_cannot_work_is_refused(value, cause, llama, run, monkeypatch):
+    monkeypatch.setattr("bitlathe._engine.device.cpu_has_bfloat16", lambda: False)
+    monkeypatch.setenv("BITLATHE_CPU_BFLOAT16", value)
+    with pytest.raises(RecipeError, match=cause):
         run(llama)

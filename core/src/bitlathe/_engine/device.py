@@ -40,11 +40,18 @@ def precision(device: torch.device, mixed: bool | None = None) -> AbstractContex
 
 def uses_cpu_bfloat16(plan: Plan) -> bool:
     """Whether this run's CPU multiplies by the layers' weights in bfloat16."""
-    allowed = os.environ.get("BITLATHE_CPU_BFLOAT16", "1")
-    if allowed not in ("0", "1"):
-        raise RecipeError(f"BITLATHE_CPU_BFLOAT16 is {allowed!r}: set it to 0 or 1.")
+    asked = os.environ.get("BITLATHE_CPU_BFLOAT16")
+    if asked not in (None, "0", "1"):
+        raise RecipeError(f"BITLATHE_CPU_BFLOAT16 is {asked!r}: set it to 0 or 1.")
+    is_possible = plan.device.type == "cpu" and cpu_has_bfloat16()
+    if asked == "1" and not is_possible:
+        raise RecipeError("BITLATHE_CPU_BFLOAT16=1 needs a run on a CPU with bfloat16: unset it.")
+    if asked:
+        return asked == "1"
     is_coarse = plan.bits_per_weight <= _MOST_BITS_FOR_BFLOAT16
-    return allowed == "1" and is_coarse and plan.device.type == "cpu" and cpu_has_bfloat16()
+    # A mixture of experts loses more accuracy to it than a dense model does.
+    is_dense = not any(layer.spec.is_expert for layer in plan.layers)
+    return is_possible and is_coarse and is_dense
 
 
 def free_memory(device: torch.device) -> int:
