@@ -9,8 +9,6 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 DEVICE = os.environ.get("BENCHMARK_DEVICE", "cpu")
-# The peers compute in float32 on a CPU, so we do too.
-os.environ.setdefault("BITLATHE_CPU_BFLOAT16", "0")
 TORCH = "torch==2.13.0"
 REQUIREMENTS = {
     "auto-round": "auto-round==0.16.1",

@@ -1,5 +1,4 @@
 import itertools
-import os
 import shutil
 from functools import partial
 
@@ -16,8 +15,6 @@ import bitlathe
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()
-# So that every host compares the same numbers. test_products.py turns it on.
-os.environ["BITLATHE_CPU_BFLOAT16"] = "0"
 
 
 @pytest.fixture(autouse=True)

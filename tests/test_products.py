@@ -64,7 +64,6 @@ def bfloat16_products(monkeypatch):
         heights.append(len(inputs))
         return _products.bfloat16_linear(inputs, weight, bias)
 
-    monkeypatch.delenv("BITLATHE_CPU_BFLOAT16", raising=False)
     monkeypatch.setattr("bitlathe._engine.device.cpu_has_bfloat16", lambda: True)
     monkeypatch.setattr("bitlathe._engine.runner.bfloat16_linear", counted)
     monkeypatch.setattr(_products, "_ONEDNN_LEAST_WORK", 1)
@@ -72,7 +71,7 @@ def bfloat16_products(monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
-def test_a_cpu_calibrates_in_bfloat16_and_scores_in_float32(
+def test_a_cpu_calibrates_in_bfloat16_if_asked_and_scores_in_float32(
     family, saved, run, bfloat16_products, monkeypatch
 ):
     monkeypatch.setenv("BITLATHE_CPU_BFLOAT16", "1")
@@ -80,20 +79,9 @@ def test_a_cpu_calibrates_in_bfloat16_and_scores_in_float32(
     assert bfloat16_products
     bfloat16_products.clear()
     score = divergence(narrow)
-    monkeypatch.setenv("BITLATHE_CPU_BFLOAT16", "0")
+    monkeypatch.delenv("BITLATHE_CPU_BFLOAT16")
     assert score == pytest.approx(divergence(run(saved(family), algo="lathe")), rel=0.2)
     assert not bfloat16_products
-
-
-@pytest.mark.parametrize(
-    ("family", "bits", "expected"),
-    [("llama", 4, True), ("llama", 8, False), ("qwen3_moe", 4, False)],
-)
-def test_bfloat16_is_the_default_for_coarse_dense_models(
-    family, bits, expected, saved, run, bfloat16_products
-):
-    run(saved(family), algo="gptq", bits=bits)
-    assert bool(bfloat16_products) == expected
 
 
 @pytest.mark.parametrize(("value", "cause"), [("off", "set it to 0 or 1"), ("1", "needs a run on")])

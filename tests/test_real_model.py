@@ -14,8 +14,7 @@ from bitlathe.testing._bench import opened
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 
 
-def test_smollm2(tmp_path, readers, monkeypatch):
-    monkeypatch.delenv("BITLATHE_CPU_BFLOAT16")  # as a user would run it on this host
+def test_smollm2(tmp_path, readers):
     formats = "auto_round,auto_gptq"
     options = {"nsamples": 4, "report_samples": 0, "quiet": True, "device": "cpu"}
     result = bitlathe.quantize(MODEL, tmp_path, format=formats, **options)

@@ -7,12 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bitlathe.contracts import Plan
 from bitlathe.contracts._products import cpu_has_bfloat16, has_bfloat16
 from bitlathe.errors import RecipeError
-
-# With scales. Finer weights have so small an error that bfloat16's own would show beside it.
-_MOST_BITS_FOR_BFLOAT16 = 5.5
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -38,20 +34,14 @@ def precision(device: torch.device, mixed: bool | None = None) -> AbstractContex
     return torch.autocast(device.type, torch.bfloat16, enabled=mixed)
 
 
-def uses_cpu_bfloat16(plan: Plan) -> bool:
-    """Whether this run's CPU multiplies by the layers' weights in bfloat16."""
-    asked = os.environ.get("BITLATHE_CPU_BFLOAT16")
-    if asked not in (None, "0", "1"):
+def uses_cpu_bfloat16(device: torch.device) -> bool:
+    """Whether the user has asked the CPU to multiply by the layers' weights in bfloat16."""
+    asked = os.environ.get("BITLATHE_CPU_BFLOAT16", "0")
+    if asked not in ("0", "1"):
         raise RecipeError(f"BITLATHE_CPU_BFLOAT16 is {asked!r}: set it to 0 or 1.")
-    is_possible = plan.device.type == "cpu" and cpu_has_bfloat16()
-    if asked == "1" and not is_possible:
+    if asked == "1" and not (device.type == "cpu" and cpu_has_bfloat16()):
         raise RecipeError("BITLATHE_CPU_BFLOAT16=1 needs a run on a CPU with bfloat16: unset it.")
-    if asked:
-        return asked == "1"
-    is_coarse = plan.bits_per_weight <= _MOST_BITS_FOR_BFLOAT16
-    # A mixture of experts loses more accuracy to it than a dense model does.
-    is_dense = not any(layer.spec.is_expert for layer in plan.layers)
-    return is_possible and is_coarse and is_dense
+    return asked == "1"
 
 
 def free_memory(device: torch.device) -> int:

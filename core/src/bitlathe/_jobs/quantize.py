@@ -70,7 +70,7 @@ def quantize(
     require_no_problems(schedule.plan, request.settings.force)
 
     clock, recipe = Clock(), schedule.plan.recipe
-    cpu_bfloat16 = uses_cpu_bfloat16(schedule.plan)
+    cpu_bfloat16 = uses_cpu_bfloat16(schedule.plan.device)
     destination = Destination(folder, overwrite, request.inputs)
     with ExitStack() as exits:
         # Claim the output folder, fetch the data and the weights, and take up an earlier attempt.
