@@ -17,7 +17,7 @@ from outputs import Recorder, edit_json, edit_tensors, files
 
 import bitlathe
 from bitlathe._checkpoint.shards import Shards
-from bitlathe.errors import OutOfMemoryError, OutputError, PluginError
+from bitlathe.errors import ModelError, OutOfMemoryError, OutputError, PluginError
 from bitlathe.hooks import hookimpl
 
 ALGORITHMS = [
@@ -45,6 +45,12 @@ def test_the_same_command_resumes_to_the_same_bytes(options, family, saved, run,
     assert heard.resumed[:3] == [True, True, False]
     assert files(output) == files(run(model, **options).output)
     assert not (output / ".bitlathe-work").exists()
+
+
+def test_scoring_an_unfinished_run_says_so(llama, run, tmp_path):
+    interrupt(run, llama, tmp_path / "out")
+    with pytest.raises(ModelError, match="is unfinished"):
+        bitlathe.evaluate(tmp_path / "out")
 
 
 @pytest.mark.parametrize(

@@ -71,6 +71,7 @@ def test_a_run_prints_its_score_in_words(llama, tmp_path):
         r"Score: +practically the same as the source.* KL divergence of 0.00", done.stdout
     )
     assert "RUINED" not in done.output
+    assert "To do better" not in done.output
     assert "practically the same" in cli("eval", tmp_path / "out", "--nsamples", 1).stdout
 
 
@@ -86,3 +87,4 @@ def test_ruin_is_warned_of_with_the_worst_layers(saved, tmp_path):
     done = cli(*words, "-o", tmp_path / "out", "--json")
     assert json.loads(done.stdout)["quality"]["ruined"]
     assert re.search(r"WARNING: .* IS RUINED.* worst layers: model\.layers\.1\.", done.stderr)
+    assert "To do better: use more bits" in cli(*words, "-o", tmp_path / "again").stdout

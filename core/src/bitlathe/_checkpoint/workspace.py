@@ -14,7 +14,7 @@ from pydantic import Field
 from bitlathe._checkpoint.folder import sync, write_json
 from bitlathe._checkpoint.replacing import is_weight_file, plan_clearing
 from bitlathe._checkpoint.shards import Shards
-from bitlathe._model.files import list_folder
+from bitlathe._model.files import WORK_FOLDER, list_folder
 from bitlathe._plan.blocks import BlockRecord
 from bitlathe._recipe.record import Provenance
 from bitlathe._support.text import some
@@ -22,7 +22,6 @@ from bitlathe.contracts import Recipe, Rule
 from bitlathe.errors import OutputError, RecipeError
 from bitlathe.manifest import Options
 
-WORK_FOLDER = ".bitlathe-work"
 STATE_VERSION = 2
 _STATE_FILE = "state.json"
 # A file may move, and activations may be kept anywhere, without changing the result.

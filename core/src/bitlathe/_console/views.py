@@ -15,6 +15,7 @@ from rich.table import Table
 
 from bitlathe._support.text import some
 from bitlathe.contracts import DataSource, Plan, Quality, Result, Runtime, Verification
+from bitlathe.contracts._results import NOTICEABLE_KL
 
 _PIPED_WIDTH = 100
 
@@ -116,6 +117,8 @@ def show_result(result: Result, seconds: float, out: Console) -> None:
         out.print(f"  {'Score:':<14}{_score(each.quality)}")
         if own := each.quality and each.quality.on_own_data:
             out.print(f"  {'On your data:':<14}{_score(own)}")
+        if each.quality and each.quality.kl_divergence >= NOTICEABLE_KL:
+            out.print(f"  {'To do better:':<14}use more bits or smaller groups.")
         for runtime in each.plan.runtimes:
             if not runtime.refusal:
                 out.print(f"  {runtime.name + ':':<14}{runtime.usage_for(str(each.output))}")

@@ -22,6 +22,7 @@ from bitlathe.errors import ModelError
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 ADAPTER_FILE = "adapter_config.json"
+WORK_FOLDER = ".bitlathe-work"
 
 
 Location = str | os.PathLike[str]
@@ -105,6 +106,10 @@ class ModelFiles:
     def _refuse_without_config(self) -> NoReturn:
         if self.has_adapter:
             raise OnlyAnAdapter(f"{self.name} holds a PEFT adapter, and no whole model.")
+        if (self.folder / WORK_FOLDER).is_dir():
+            raise ModelError(
+                f"The run in {self.name} is unfinished. If it has stopped, repeat its command."
+            )
         raise ModelError(f"{self.name} has no config.json: pass a transformers model.")
 
     def open_container(

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from bitlathe.contracts._plan import Plan, Runtime
 
+NOTICEABLE_KL = 0.15
 _RUINOUS_KL = 1.5
 _RUINOUS_AGREEMENT = 0.35
 _VERDICTS = [
     (0.02, "practically the same as the source"),
-    (0.15, "close to the source"),
+    (NOTICEABLE_KL, "close to the source"),
     (0.5, "noticeably worse than the source"),
     (_RUINOUS_KL, "much worse than the source"),
 ]
