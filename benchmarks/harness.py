@@ -69,6 +69,10 @@ def write_windows(path: Path, model: str, text: str, count: int, length: int = 5
     ids = tokenizer(text[: count * length * 10], add_special_tokens=False, verbose=False).input_ids
     if len(ids) < count * length:
         raise SystemExit(f"the text for {path.name} is shorter than {count} x {length} tokens")
-    rows = [{"input_ids": ids[i * length : (i + 1) * length]} for i in range(count)]
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return write_rows(path, [ids[i * length : (i + 1) * length] for i in range(count)])
+
+
+def write_rows(path: Path, rows: list[list[int]]) -> Path:
+    """Write rows of token ids, one to a line."""
+    path.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
     return path

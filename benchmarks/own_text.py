@@ -4,12 +4,11 @@ python benchmarks/own_text.py --wikitext DIR --work DIR [--model MODEL]
 """
 
 import argparse
-import json
 import time
 from pathlib import Path
 
 import torch
-from harness import technical_text, write_windows
+from harness import technical_text, write_rows, write_windows
 from scoring import Scorer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -37,11 +36,6 @@ work.mkdir(parents=True, exist_ok=True)
 tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="left")
 model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
 torch.manual_seed(0)
-
-
-def write_rows(path: Path, rows: list[list[int]]) -> Path:
-    path.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
-    return path
 
 
 def own_chats() -> list[list[int]]:

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import torch
+from harness import write_rows
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
@@ -45,8 +46,7 @@ def write_model(folder: Path, blocks: int, hidden: int, inner: int, vocabulary: 
 
 def write_tokens(path: Path, count: int, length: int) -> Path:
     rows = torch.randint(4096, (count, length), generator=torch.Generator().manual_seed(0))
-    path.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows.tolist()))
-    return path
+    return write_rows(path, rows.tolist())
 
 
 def _byte_tokenizer() -> PreTrainedTokenizerFast:
