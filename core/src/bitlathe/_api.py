@@ -14,6 +14,7 @@ from bitlathe._engine.device import choose_device
 from bitlathe._jobs import convert as converting
 from bitlathe._jobs import evaluate as evaluating
 from bitlathe._jobs import quantize as quantizing
+from bitlathe._jobs.in_runtime import verify_in_runtime
 from bitlathe._model.files import Access, Location
 from bitlathe._model.source import Source
 from bitlathe.contracts import DataSource, Plan, Quality, Result, Verification
@@ -142,10 +143,19 @@ def load(
 
 
 def verify(
-    checkpoint: Location, *, trust_remote_code: bool = False, disable: Sequence[str] = ()
+    checkpoint: Location,
+    *,
+    runtime: str | None = None,
+    trust_remote_code: bool = False,
+    disable: Sequence[str] = (),
 ) -> Verification:
     """Check a checkpoint in any installed format. It is sound if `problems` is empty.
 
+    With `runtime`, it is also run there, and `checks` says how each step of that compares.
+
     >>> assert not bitlathe.verify("out").problems
     """
-    return verify_checkpoint(checkpoint, Access(trust_remote_code, disable))
+    access = Access(trust_remote_code, disable)
+    if runtime is None:
+        return verify_checkpoint(checkpoint, access)
+    return verify_in_runtime(checkpoint, access, runtime)

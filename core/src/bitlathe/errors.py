@@ -3,6 +3,7 @@
 __all__ = [
     "BitlatheError",
     "DataError",
+    "MissingRuntimeError",
     "ModelError",
     "OutOfMemoryError",
     "OutputError",
@@ -34,6 +35,10 @@ class OutputError(BitlatheError):
 
 class PluginError(BitlatheError):
     """A plugin is missing, broken, or failed during the run."""
+
+
+class MissingRuntimeError(BitlatheError):
+    """The runtime that a checkpoint is to be verified in is not installed."""
 
 
 class OutOfMemoryError(BitlatheError):

@@ -5,6 +5,7 @@ An implementation may leave out arguments that it does not need, and must give t
 
 # mypy: disable-error-code="empty-body"
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -31,6 +32,7 @@ from bitlathe.contracts import (
     Reading,
     Result,
     Row,
+    RunningModel,
     Runtime,
     Scheme,
     StoredTensors,
@@ -296,6 +298,16 @@ def bitlathe_find_packed(
 @_hookspec(firstresult=True)
 def bitlathe_check_runtimes(plan: Plan, config: Mapping[str, Any]) -> list[Runtime] | None:
     """Optional. Which runtimes will load the planned checkpoint, and if not, why."""
+
+
+@_hookspec(firstresult=True)
+def bitlathe_start_runtime(
+    runtime: Runtime, folder: Path, plan: Plan, trust_remote_code: bool
+) -> AbstractContextManager[RunningModel] | None:
+    """Optional. The checkpoint in `folder`, loaded by one of the runtimes above, for `verify`.
+
+    None if this packer cannot run that one. If it is not installed, raise `MissingRuntimeError`.
+    """
 
 
 @_hookspec(firstresult=True)

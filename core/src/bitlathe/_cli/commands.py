@@ -119,6 +119,10 @@ def generate(
 
 def verify(
     checkpoint: CheckpointName,
+    runtime: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Also run it in this runtime, and compare every step."),
+    ] = None,
     trust_remote_code: Trust = False,
     disable: Disable = None,
     as_json: AsJson = False,
@@ -130,11 +134,13 @@ def verify(
         from bitlathe._console import views
 
         verdict = bitlathe.verify(
-            checkpoint, trust_remote_code=trust_remote_code, disable=disable or ()
+            checkpoint, runtime=runtime, trust_remote_code=trust_remote_code, disable=disable or ()
         )
         if as_json:
             print_json(asdict(verdict) | {"runtimes": documents.of_runtimes(verdict.runtimes)})
-        if verdict.problems:
+        if verdict.problems and not verdict.checks:
             raise BitlatheError("\n".join([f"{checkpoint} is faulty.", *verdict.problems]))
         if not as_json:
             views.show_verification(verdict, views.console())
+        if verdict.problems:
+            raise BitlatheError(f"{runtime} does not run {checkpoint} as it should.")

@@ -53,7 +53,7 @@ def evaluate(
     """Compare checkpoints with their source: size, KL divergence, agreement and perplexity."""
     with reported(debug):
         from bitlathe._cli import documents
-        from bitlathe._console import views
+        from bitlathe._console import scores, views
         from bitlathe._jobs.generate import compare_answers
         from bitlathe._jobs.tasks import run_tasks
         from bitlathe._model.files import Access
@@ -87,7 +87,7 @@ def evaluate(
         if as_json:
             print_json(rows)
         else:
-            views.show_scores(rows, views.console())
+            scores.show_scores(rows, views.console())
     if max_kl is not None:
         _require_close(rows, max_kl)
 

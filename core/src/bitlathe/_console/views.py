@@ -11,13 +11,14 @@ from typing import Any
 from rich import filesize
 from rich.console import Console
 from rich.padding import Padding
-from rich.table import Table
 
+from bitlathe._console.scores import in_words
 from bitlathe._support.text import some
-from bitlathe.contracts import DataSource, Plan, Quality, Result, Runtime, Verification
+from bitlathe.contracts import DataSource, Plan, Result, Runtime, Verification
 from bitlathe.contracts._results import NOTICEABLE_KL
 
 _PIPED_WIDTH = 100
+_OUTCOMES = {True: ("Right", None), False: ("DIFFERS", "red"), None: ("Not checked", "yellow")}
 
 
 def console(stderr: bool = False) -> Console:
@@ -114,14 +115,21 @@ def show_result(result: Result, seconds: float, out: Console) -> None:
         out.print(f"\nWrote and verified {each.output} in {seconds:.0f} s: {_sizes(each.plan)}.")
         if each.plan.size_advice:
             out.print(f"  {'Size:':<14}{each.plan.size_advice}")
-        out.print(f"  {'Score:':<14}{_score(each.quality)}")
+        out.print(f"  {'Score:':<14}{in_words(each.quality)}")
         if own := each.quality and each.quality.on_own_data:
-            out.print(f"  {'On your data:':<14}{_score(own)}")
+            out.print(f"  {'On your data:':<14}{in_words(own)}")
         if each.quality and each.quality.kl_divergence >= NOTICEABLE_KL:
             out.print(f"  {'To do better:':<14}use more bits or smaller groups.")
         for runtime in each.plan.runtimes:
             if not runtime.refusal:
                 out.print(f"  {runtime.name + ':':<14}{runtime.usage_for(str(each.output))}")
+                for remark in runtime.remarks:
+                    out.print(f"  {'':<14}Note: {remark}.")
+        for runtime in each.plan.runtimes:
+            if runtime.refusal:
+                out.print(
+                    f"  {'Do not use:':<14}{runtime.name}: {runtime.refusal}.", style="yellow"
+                )
         source = "" if each.source else " --source MODEL"
         out.print(f"  {'To score it:':<14}bitlathe eval {shlex.quote(str(each.output))}{source}")
 
@@ -148,63 +156,16 @@ def ruin_warning(result: Result) -> str | None:
     )
 
 
-def _score(quality: Quality | None) -> str:
-    if quality is None:
-        return "not measured"
-    cosine = quality.cosine_similarity
-    return (
-        f"{quality.verdict}. It picks the same {quality.choice} {quality.top1_agreement:.1%} of "
-        f"the time, at a KL divergence of {quality.kl_divergence:.4f}, "
-        f"on {quality.tokens:,} tokens."
-    ) + (f" Its embeddings have a cosine of {cosine:.4f} to the source's." if cosine else "")
-
-
-def show_scores(rows: list[dict[str, Any]], out: Console) -> None:
-    columns = [_task_cells(row) if "tasks" in row else _score_cells(row) for row in rows]
-    table = Table("", *(row["checkpoint"] for row in rows), box=None, pad_edge=False)
-    for column in table.columns:
-        column.overflow = "fold"
-    for title in columns[0]:
-        table.add_row(title, *(column.get(title, "") for column in columns))
-    out.print(table, soft_wrap=False)
-    if "tokens" in (first := rows[0]):
-        out.print(f"\nOn {first['tokens']:,} tokens of {first['text']}.", end=" ")
-        if first["source_perplexity"]:
-            out.print(f"The source's perplexity is {first['source_perplexity']:.3f}.")
-        else:
-            out.print(f"KL and agreement are of the {first['choice']}.")
-    for number, own in enumerate(first.get("answers", ())):
-        out.print(f"\nPrompt: {own['prompt']}", style="bold")
-        out.print(f"  The source: {own['source']!r}")
-        for row in rows:
-            out.print(f"  {row['checkpoint']}: {row['answers'][number]['answer']!r}")
-
-
-def _task_cells(row: dict[str, Any]) -> dict[str, str]:
-    metrics = ((f"{task} {m}", v) for task, own in row["tasks"].items() for m, v in own.items())
-    return {title: f"{value:.4f}" for title, value in metrics}
-
-
-def _score_cells(row: dict[str, Any]) -> dict[str, str]:
-    cells = {
-        "Size": filesize.decimal(row["size"]),
-        "Bits per weight": f"{row['bits_per_weight']:.2f}",
-        "KL divergence": f"{row['kl_divergence']:.4f} +/- {row['kl_standard_error']:.4f}",
-        "KL, 99th percentile": f"{row['kl_p99']:.4f}",
-        "Top-1 agreement": f"{row['top1_agreement']:.1%}",
-    }
-    if row["perplexity"]:
-        cells["Perplexity"] = f"{row['perplexity']:.3f}"
-    if row["cosine_similarity"]:
-        cells["Cosine similarity"] = f"{row['cosine_similarity']:.4f}"
-    return cells | {"In words": row["verdict"]}
-
-
 def show_verification(verdict: Verification, out: Console) -> None:
     out.print(f"Sound: {verdict.packed_layers} layers packed as {verdict.format}.")
     for warning in verdict.warnings:
         out.print(f"Warning   {warning}", style="yellow")
     _show_runtimes(verdict.runtimes, out)
+    if verdict.checks:
+        out.print()
+    for check in verdict.checks:
+        word, style = _OUTCOMES[check.passed]
+        out.print(f"{word:<13}{check.name}: {check.detail}", style=style)
 
 
 def _show_runtimes(runtimes: list[Runtime], out: Console) -> None:

@@ -13,6 +13,7 @@ from bitlathe.contracts._products import operand, product
 from bitlathe.contracts._recipe import Dialect, LinkRule, Method, Reading, Recipe, Rule, Step
 from bitlathe.contracts._results import Quality, Result, Verification
 from bitlathe.contracts._rotations import Rotation, hadamard
+from bitlathe.contracts._running import Answer, Chat, Check, RunningModel
 from bitlathe.contracts._weights import (
     Grid,
     QuantizedWeight,
@@ -23,8 +24,11 @@ from bitlathe.contracts._weights import (
 )
 
 __all__ = [
+    "Answer",
     "Block",
     "Change",
+    "Chat",
+    "Check",
     "Choice",
     "DataSource",
     "Dialect",
@@ -51,6 +55,7 @@ __all__ = [
     "Rotation",
     "Row",
     "Rule",
+    "RunningModel",
     "Runtime",
     "Sample",
     "Scheme",

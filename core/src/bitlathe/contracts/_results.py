@@ -1,9 +1,10 @@
 """What the Python API returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from bitlathe.contracts._plan import Plan, Runtime
+from bitlathe.contracts._running import Check
 
 NOTICEABLE_KL = 0.15
 _RUINOUS_KL = 1.5
@@ -89,7 +90,7 @@ class Quality:
 
 @dataclass(frozen=True)
 class Verification:
-    """What is known of a checkpoint from its files alone."""
+    """What is known of a checkpoint from its files, and from running it if that was asked."""
 
     format: str
     packed_layers: int
@@ -97,3 +98,5 @@ class Verification:
     """Faults that give a wrong model. The checkpoint is sound if there is none."""
     warnings: list[str]
     runtimes: list[Runtime]
+    checks: list[Check] = field(default_factory=list)
+    """What the runtime did. Each check that failed is among the problems too."""

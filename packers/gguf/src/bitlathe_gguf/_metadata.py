@@ -74,6 +74,13 @@ def _fault(plan: Plan) -> str | None:
     return f"the extra tensor {unknown[0]}" if unknown else None
 
 
+def remarks(config: Any) -> list[str]:
+    """How llama.cpp runs this model unlike transformers."""
+    if (length := context_length(config)) < config.max_position_embeddings:
+        return [f"its context is cut to the sliding window of {length} tokens"]
+    return []
+
+
 def context_length(config: Any) -> int:
     """Apart from Gemma, llama.cpp slides no window, so it is exact only within the window."""
     window = getattr(config, "sliding_window", None)

@@ -1,6 +1,7 @@
 import math
 import re
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from bitlathe.contracts import (
     PlannedLayer,
     QuantizedWeight,
     Reading,
+    RunningModel,
     Runtime,
     Scheme,
     StoredTensors,
@@ -20,7 +22,16 @@ from bitlathe.contracts import (
 )
 from bitlathe.errors import RecipeError
 from bitlathe.hooks import hookimpl
-from bitlathe_gguf import MODELFILE, GgufOptions, _blocks, _config, _metadata, _reading, _writing
+from bitlathe_gguf import (
+    MODELFILE,
+    GgufOptions,
+    _blocks,
+    _config,
+    _llama_cpp,
+    _metadata,
+    _reading,
+    _writing,
+)
 from bitlathe_gguf._architecture import language_config
 from bitlathe_gguf._mixes import mix_layers
 from bitlathe_gguf._tokenizer import Vocabulary
@@ -64,7 +75,7 @@ class Gguf:
 
     @hookimpl
     def bitlathe_remark(self, plan: Plan) -> list[str]:
-        notes, config = [], language_config(plan.layout)
+        notes = []
         if vocabulary := self._vocabulary_at_hand(plan):
             notes += vocabulary.end_tokens.notes
         if any("needs a width" in layer.reason for layer in plan.layers):
@@ -76,8 +87,6 @@ class Gguf:
             notes.append("The file holds only the language model, so it reads no images or audio.")
         if self._rounds_tables(plan):
             notes.append("The embeddings and a float output layer are stored as Q8_0.")
-        if (length := _metadata.context_length(config)) < config.max_position_embeddings:
-            notes.append(f"llama.cpp's context is set to the sliding window of {length}.")
         return notes
 
     @hookimpl
@@ -101,10 +110,20 @@ class Gguf:
     @hookimpl
     def bitlathe_check_runtimes(self, plan: Plan) -> list[Runtime]:
         name = self.bitlathe_name_container(plan)
+        remarks = _metadata.remarks(language_config(plan.layout))
+        if vocabulary := self._vocabulary_at_hand(plan):
+            remarks += vocabulary.remarks
+        create = f"ollama create my-model -f {{shell_folder}}/{MODELFILE}"
         return [
-            Runtime("llama.cpp", None, f"llama-cli -m {{shell_folder}}/{name}"),
-            Runtime("Ollama", None, f"ollama create my-model -f {{shell_folder}}/{MODELFILE}"),
+            Runtime("llama.cpp", None, f"llama-cli -m {{shell_folder}}/{name}", tuple(remarks)),
+            Runtime("Ollama", None, create, tuple(remarks)),
         ]
+
+    @hookimpl
+    def bitlathe_start_runtime(
+        self, runtime: Runtime, folder: Path
+    ) -> AbstractContextManager[RunningModel] | None:
+        return _llama_cpp.start(min(folder.glob("*.gguf"))) if runtime.name == "llama.cpp" else None
 
     @hookimpl
     def bitlathe_count_splits(self) -> list[int]:

@@ -39,6 +39,8 @@ SPLITTERS = {
 
 class Vocabulary:
     def __init__(self, folder: Path, size: int) -> None:
+        self.remarks: list[str] = []
+        """How llama.cpp reads text unlike transformers."""
         try:
             self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self._layout = json.loads(self._tokenizer.backend_tokenizer.to_str())

@@ -1,0 +1,65 @@
+"""The texts and chats on which runtimes most often differ from transformers."""
+
+from bitlathe.contracts import Chat
+
+AWKWARD_TEXTS = (
+    "Hello world",
+    " A leading space, and two  between ",
+    "def f(x):\n    if x:\n\t\treturn [1, 2]\n\n\n        # done\r\n",
+    "It's 3.14159, isn't it? I'LL pay $1,234,567.89 (by 2031-04-05)...",
+    "Grüße, señor: ça coûte 5 €. Привет, мир! Ψηφίδες",
+    "你好世界。こんにちは。안녕하세요. مرحبا नमस्ते สวัสดี",
+    "🙂 👩‍💻 🇳🇴 ∑ ½",
+    '{"url": "https://example.com/a_b?c=1&d=%20", "html": "<b>x</b>"}',
+)
+
+PLAIN_PROMPTS = (
+    "The capital of France is",
+    "def mean(values):\n    return sum(values) /",
+    "Water boils at one hundred degrees Celsius, and it freezes at",
+    "A lathe turns a piece of wood or metal against a cutting tool. The turner moves the tool "
+    "along the piece, and takes off a little with each pass, until the",
+    "One, two, three, four, five, six, seven, eight, nine, ten. " * 3 + "One, two, three,",
+)
+
+TOOL_NAME = "get_weather"
+_TOOL = {
+    "type": "function",
+    "function": {
+        "name": TOOL_NAME,
+        "description": "Get the current weather in a city.",
+        "parameters": {
+            "type": "object",
+            "required": ["city"],
+            "properties": {"city": {"type": "string", "description": "The name of the city."}},
+        },
+    },
+}
+_CALL = {"type": "function", "function": {"name": TOOL_NAME, "arguments": {"city": "Paris"}}}
+
+_SYSTEM = {"role": "system", "content": "Answer briefly."}
+_QUESTION = {"role": "user", "content": "What is the capital of France?"}
+_EARLIER = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello!"}]
+_WEATHER = {"role": "user", "content": "What is the weather in Paris?"}
+_CALLED = [
+    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+    {"role": "tool", "content": "18 degrees and sunny"},
+]
+
+QUESTION = Chat([_QUESTION])
+TOOL_QUESTION = Chat([_WEATHER], [_TOOL])
+CHATS = {
+    "one turn": QUESTION,
+    "a system prompt": Chat([_SYSTEM, _QUESTION]),
+    "several turns": Chat([*_EARLIER, _QUESTION]),
+    "several turns with a system prompt": Chat([_SYSTEM, *_EARLIER, _QUESTION]),
+}
+TOOL_CHATS = {
+    "tools": TOOL_QUESTION,
+    "tools with a system prompt": Chat([_SYSTEM, _WEATHER], [_TOOL]),
+    "a tool's result": Chat([_WEATHER, *_CALLED], [_TOOL]),
+}
+THINKING_CHATS = {
+    "thinking on": Chat([_QUESTION], thinking=True),
+    "thinking off": Chat([_QUESTION], thinking=False),
+}

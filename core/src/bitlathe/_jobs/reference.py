@@ -1,0 +1,79 @@
+"""What a checkpoint should give in any runtime: transformers' tokens, and its weights' logits."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from jinja2 import TemplateError
+from torch import Tensor
+
+from bitlathe._checkpoint.reader import Checkpoint
+from bitlathe._data.batches import load_tokenizer
+from bitlathe._engine.network import Network
+from bitlathe._engine.world import Machine, World
+from bitlathe._jobs import probes
+from bitlathe._model.files import read_json
+from bitlathe._plan.memory import default_memory
+from bitlathe.contracts import Chat
+
+
+class Reference:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self.tokenizer = load_tokenizer(checkpoint.files)
+
+    @property
+    def end_tokens(self) -> list[int]:
+        files = self._checkpoint.files
+        path = files.folder / "generation_config.json"
+        declared = (read_json(path) if path.exists() else files.config).get("eos_token_id")
+        tokens = declared if isinstance(declared, list) else [declared]
+        return sorted({*tokens, self.tokenizer.eos_token_id} - {None})
+
+    def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=add_special_tokens).input_ids
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+
+    def prompt(self, chat: Chat) -> list[int] | None:
+        """None if the model has no template, or its template refuses this chat."""
+        if not self.tokenizer.chat_template:
+            return None
+        thinking = {} if chat.thinking is None else {"enable_thinking": chat.thinking}
+        try:
+            text = self.tokenizer.apply_chat_template(
+                list(chat.messages),
+                tools=list(chat.tools) or None,
+                tokenize=False,
+                add_generation_prompt=True,
+                **thinking,
+            )
+        except (TemplateError, TypeError):
+            return None
+        return self.tokenize(text, add_special_tokens=False)
+
+    @property
+    def takes_tools(self) -> bool:
+        return probes.TOOL_NAME in self.decode(self.prompt(probes.TOOL_QUESTION) or [])
+
+    def chats(self) -> dict[str, Chat]:
+        """Those of the probes that its template has a place for."""
+        chats = dict(probes.CHATS)
+        if self.takes_tools:
+            chats |= probes.TOOL_CHATS
+        thinking_on, thinking_off = map(self.prompt, probes.THINKING_CHATS.values())
+        if thinking_on != thinking_off:
+            chats |= probes.THINKING_CHATS
+        return {name: chat for name, chat in chats.items() if self.prompt(chat)}
+
+    @torch.no_grad()
+    def logits(self, sequences: Sequence[Sequence[int]], last: int = 1) -> list[Tensor]:
+        """[last, vocabulary] for each. One block is loaded at a time, so any size of model does."""
+        batches = [{"input_ids": torch.tensor([tokens])} for tokens in sequences]
+        with tempfile.TemporaryDirectory() as folder:
+            machine = Machine(World(torch.device("cpu")), default_memory(), Path(folder))
+            with Network(self._checkpoint.model, batches, machine) as network:
+                outputs = network.forward(None, self._checkpoint.rounding)
+                return [logits[0, -last:].clone() for logits in outputs]
