@@ -69,10 +69,13 @@ def bitlathe_encode_images(
 
 
 @_hookspec(firstresult=True)
-def bitlathe_choose_class(config: Any, files: Sequence[str]) -> str | None:
+def bitlathe_choose_class(
+    config: Any, files: Sequence[str], tensors: Collection[str]
+) -> str | None:
     """The name of the auto class that builds a model with a `Task`. None for a decoder.
 
-    `config` is transformers', and `files` are the names of the model's side files.
+    `config` is transformers'. `files` and `tensors` are the names of the model's side files and
+    of its stored tensors.
     """
 
 

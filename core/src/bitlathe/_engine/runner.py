@@ -48,6 +48,7 @@ class Runner(ExitStack):
         self._rounding = NO_ROUNDING
         self._usual_linear = bfloat16_linear if machine.cpu_bfloat16 else linear
         self._linear = self._usual_linear
+        self._mixed = False if machine.exact else None
         self._rotations = {(each.layer, each.side): each.size for each in self.layout.rotations}
         self._rotated: tuple[Tensor, int, Tensor] | None = None
         self._forwards: dict[str, Callable[..., Any]] = {}
@@ -78,7 +79,9 @@ class Runner(ExitStack):
         assign(skeleton, {name: b.to(self.device) for name, b in buffers if not b.is_meta})
         empty = assign(skeleton, self._on_device(self._read(None)))
         self.callback(assign, skeleton, empty)  # a run that fails here may start again
-        streams = [Stream(skeleton, batches, self.store, self.device) for _ in range(count)]
+        streams = [
+            Stream(skeleton, batches, self.store, self.device, self._mixed) for _ in range(count)
+        ]
         for stream in streams:
             self.callback(stream.close)
             stream.start()
@@ -136,6 +139,8 @@ class Runner(ExitStack):
         """Compute with `tensors` in place of the layers' weights and parameters of those names."""
         parameters = {name: t for name, t in tensors.items() if name not in self.layout.layers}
         self._tensors, self._listener, self._rounding = tensors, listener, rounding
+        if mixed_precision is None:
+            mixed_precision = self._mixed
         self._linear = self._usual_linear if mixed_precision is None else linear
         originals = assign(self.model.skeleton, parameters)
         try:

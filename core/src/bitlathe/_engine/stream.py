@@ -61,8 +61,10 @@ def suspend(unit: str, *args: Any, **kwargs: Any) -> Any:
 
 
 class Stream:
-    def __init__(self, model: Any, batches: list[Batch], store: Store, device: Any) -> None:
-        self._store, self._device = store, device
+    def __init__(
+        self, model: Any, batches: list[Batch], store: Store, device: Any, mixed: bool | None
+    ) -> None:
+        self._store, self._device, self._mixed = store, device, mixed
         self._passes: list[greenlet] = []
         self._calls: list[Call | None] = [None] * len(batches)
         self._held: list[list[weakref.ref[Tensor]]] = [[] for _ in batches]
@@ -135,7 +137,7 @@ class Stream:
     def _resume(self, index: int, sent: tuple[Any, ...], also_held: list[Tensor]) -> Any:
         held = [tensor for ref in self._held[index] if (tensor := ref()) is not None]
         self._calls[index] = None
-        with self._store.restored(held), precision(self._device):
+        with self._store.restored(held), precision(self._device, self._mixed):
             reply = self._passes[index].switch(*sent)
         if not isinstance(reply, Call):
             return reply

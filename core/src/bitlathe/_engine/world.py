@@ -140,6 +140,8 @@ class Machine:
     """The bytes of the accelerator that they may take."""
     cpu_bfloat16: bool = False
     """Whether a CPU multiplies by the layers' weights in bfloat16."""
+    exact: bool = False
+    """Whether products stay in float32 on every device, as a score needs."""
 
 
 def _dumped(value: Any) -> bytes:
