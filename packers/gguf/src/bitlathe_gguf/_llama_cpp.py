@@ -59,19 +59,18 @@ class LlamaServer(RunningModel):
         request = _request(chat) | {"max_tokens": max_tokens, **_GREEDY}
         try:
             (choice,) = self._server.ask("/v1/chat/completions", request)["choices"]
-        except ModelError:
+        except ModelError as error:
             # Its parser fails on bytes that are no UTF-8, as an untrained model writes them.
             # Those are the model's own answer, so they are no difference.
-            reply = self._complete(self.prompt(chat), n_predict=max_tokens)
-            if "\N{REPLACEMENT CHARACTER}" not in reply["content"]:
-                raise
-            return Answer(reply["content"], reply["stop_type"] != "limit", [])
+            if "Failed to parse" in str(error) and "\N{REPLACEMENT CHARACTER}" in str(error):
+                raise NotImplementedError from error
+            raise
         message = choice["message"]
         calls = [call["function"] for call in message.get("tool_calls") or []]
         return Answer(message["content"] or "", choice["finish_reason"] != "length", calls)
 
-    def _complete(self, prompt: str | list[int], **options: Any) -> Any:
-        request = {"prompt": prompt, "return_tokens": True, **_GREEDY, **options}
+    def _complete(self, text: str, **options: Any) -> Any:
+        request = {"prompt": text, "return_tokens": True, **_GREEDY, **options}
         return self._server.ask("/completion", request)
 
 
