@@ -38,6 +38,8 @@ def build_skeleton(
             else f"transformers {transformers.__version__} does not know the model type "
             f"{model_type!r} of {files.name}: upgrade transformers."
         )
+    # A container's tensors are unknown until there is a skeleton to name them by.
+    tensors = files.specs() if files.has_weights else files.tensors
     try:
         with quiet_transformers():
             config = transformers.AutoConfig.from_pretrained(
@@ -45,10 +47,13 @@ def build_skeleton(
             )
             if hasattr(config, "quantization_config"):
                 del config.quantization_config
-            adjust(config)
             auto = adapters.call(
-                hooks.bitlathe_choose_class, config=config, files=files.side_files()
+                hooks.bitlathe_choose_class,
+                config=config,
+                files=files.side_files(),
+                tensors=tensors.keys(),
             )
+            adjust(config)  # only now, since adapters judge the config against the stored tensors
             if not auto:
                 auto = (
                     remote[0] if remote and trust_remote_code else _auto_class(files.name, config)
