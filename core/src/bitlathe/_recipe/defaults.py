@@ -44,6 +44,13 @@ class Defaults:
         is_best = self.settings.effort == "best"
         return _BEST_IN_FIRST_RELEASE if was_default and is_best else DEFAULT_ALGORITHM
 
+    @property
+    def leaves_bits_open(self) -> bool:
+        """Whether nothing that the user gave speaks of the number of bits."""
+        given = self.settings
+        says_so = given.bits or given.scheme or given.number_type or given.recipe is not None
+        return not (says_so or given.has_budget or self.begun)
+
     def options(self, algorithm: Plugin) -> dict[str, Any]:
         preset = dict(algorithm.manifest.efforts.get(self.settings.effort, {}))
         if self.begun:

@@ -56,3 +56,23 @@ class Prediction:
     """[cases]: the right choices, if they are known."""
     embeddings: Tensor | None = None
     """[cases, width], from a model whose output they are."""
+    values: Tensor | None = None
+    """[cases, ...]: what the `measure` of the model's `Task` gets, with those of all passes."""
+
+
+@dataclass(frozen=True)
+class Measure:
+    """A figure by which one kind of model is judged, beside the KL divergence."""
+
+    name: str
+    value: float
+    limits: tuple[float, ...]
+    """Where "practically the same", "close", "noticeably worse" and "much worse" end. They fall
+    if more is better. Without the fourth, this figure alone never means ruin."""
+
+    @property
+    def grade(self) -> int:
+        """How many of the limits it is beyond. NaN is beyond all."""
+        if self.limits[0] > self.limits[-1]:
+            return sum(not self.value > limit for limit in self.limits)
+        return sum(not self.value < limit for limit in self.limits)
