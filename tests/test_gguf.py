@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-import shutil
 import subprocess
 
 import gguf
@@ -12,18 +11,15 @@ import pytest
 import tiny
 import torch
 import transformers
+from gguf_sources import TEXT, needs_llama_cpp, save, trained_tokenizer
 from readers import gguf_file, llama_cpp, llama_cpp_error
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import AddedToken, pre_tokenizers
 
 import bitlathe
 from bitlathe.errors import ModelError, RecipeError
 from bitlathe_gguf._end_tokens import KNOWN_BY_TEXT
 from bitlathe_gguf._tokenizer import SPLITTERS
 
-needs_llama_cpp = pytest.mark.skipif(
-    not shutil.which("llama-debug"), reason="llama.cpp is not on PATH"
-)
-TEXT = "The lathe's 1234 spindles turn,\n\n  and TurnAgain: don't stop (é, 日本)/\nat 56.7!"
 LLAMA3 = {
     "rope_type": "llama3",
     "rope_theta": 1e4,
@@ -70,51 +66,6 @@ FAMILY_SPLITTERS = {
     "gpt_neox": "gpt-2",
 }
 CHAT = "{% for m in messages %}[{{ m.role }}]{{ m.content }}.{% endfor %}[you]"
-
-
-def trained_tokenizer(splitter):
-    if splitter in ("sentencepiece", "gemma"):
-        backend = Tokenizer(models.BPE(unk_token="<unk>"))
-        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-        backend.train_from_iterator(
-            TEXT[:40].split(),
-            trainers.BpeTrainer(special_tokens=["<unk>", "<s>", "</s>"], show_progress=False),
-        )
-        learnt = json.loads(backend.to_str())["model"]
-        tokens = [*learnt["vocab"], *(f"<0x{byte:02X}>" for byte in range(256))]
-        merges = [tuple(pair) for pair in learnt["merges"]]
-        kind = transformers.GemmaTokenizer if splitter == "gemma" else transformers.LlamaTokenizer
-        return kind(vocab={t: n for n, t in enumerate(tokens)}, merges=merges)
-    steps = next(
-        s for s, name in SPLITTERS.items() if name == splitter.replace("dbrx", "llama-bpe")
-    )
-    backend = Tokenizer(models.BPE(ignore_merges=splitter == "llama-bpe"))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    # Trained without splitting, its merges span words, so a wrong split gives other tokens.
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    backend.train_from_iterator(
-        [TEXT], trainers.BpeTrainer(vocab_size=300, initial_alphabet=alphabet, show_progress=False)
-    )
-    first = {"ByteLevel": [], "Digits": [pre_tokenizers.Digits(individual_digits=True)]}.get(
-        steps[0]
-    )
-    last = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=first is not None)
-    first = [pre_tokenizers.Split(Regex(steps[0]), "isolated")] if first is None else first
-    backend.pre_tokenizer, backend.decoder = (
-        pre_tokenizers.Sequence([*first, last]),
-        decoders.ByteLevel(),
-    )
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, bos_token="<s>", eos_token="</s>"
-    )
-
-
-def save(folder, family="llama", splitter="gpt-2", template=None, **changes):
-    tiny.build(family, vocab_size=384, **changes).save_pretrained(folder)
-    tokenizer = trained_tokenizer(splitter)
-    tokenizer.chat_template = template
-    tokenizer.save_pretrained(folder)
-    return folder
 
 
 @pytest.mark.parametrize(
@@ -321,12 +272,11 @@ def test_a_multimodal_model_gives_its_language_model(family, saved, run, tmp_pat
     assert bitlathe.evaluate(result.output, nsamples=1, seqlen=64).kl_divergence < 0.01
 
 
-def test_the_file_the_modelfile_and_the_summary_carry_the_name(llama, run, capsys):
+def test_the_file_and_the_summary_carry_the_name(llama, run, capsys):
     output = run(llama, scheme="q4_k_m", quiet=False).output
     assert " as Q4_K_M, with " in "".join(capsys.readouterr())
     kind = gguf.GGUFReader(output / "model-Q4_K_M.gguf").fields["general.file_type"].contents()
     assert kind == gguf.LlamaFileType.MOSTLY_Q4_K_M
-    assert (output / "Modelfile").read_text() == 'FROM ./model-Q4_K_M.gguf\nPARAMETER stop "</s>"\n'
 
     run(llama, output, scheme="Q5_0", overwrite=True)
     assert gguf_file(output).name == "model-Q5_0.gguf"

@@ -2,16 +2,20 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import gguf
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from bitlathe.errors import ModelError
-from bitlathe_gguf._end_tokens import assign_roles
+from bitlathe_gguf._end_tokens import assign_roles, list_end_tokens
+from bitlathe_gguf._framing import choose_framing
+from bitlathe_gguf._settings import read_settings, sampling_defaults
+from bitlathe_gguf._stored_templates import find_templates, render
+from bitlathe_gguf._token_types import SPACE_MARK, TokenTable
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _CASED_WORDS = (
@@ -21,12 +25,7 @@ _CASED_WORDS = (
 _ENDING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 _CASED_WORDS_WITH_ENDINGS = _CASED_WORDS.replace("|", f"{_ENDING}|")
 _SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-# llama.cpp refuses a file without merges. This one never applies: no byte is spelt so.
-_IDLE_MERGE = "\N{SNOWMAN} \N{SNOWMAN}"
-_PHI3 = re.compile("(phi)-?3", re.IGNORECASE)
-# Without these, a file of that name fails to load.
-_PHI3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
-# llama.cpp has its ways of splitting text built in, and knows them by name.
+# llama.cpp knows them by name.
 SPLITTERS = {
     ("ByteLevel",): "gpt-2",
     ("Digits", "ByteLevel"): "smollm",
@@ -35,113 +34,184 @@ SPLITTERS = {
     (_CASED_WORDS + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACES,): "tekken",
     (_CASED_WORDS_WITH_ENDINGS + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACES,): "gpt-4o",
 }
+_NFC = {"type": "NFC"}
+_MARKS_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}
+_SENTENCEPIECE_NORMALIZERS = (_NFC, _MARKS_SPACES, {"type": "Prepend", "prepend": SPACE_MARK})
+# llama.cpp refuses a file without merges. This one never applies: no byte is spelt so.
+_IDLE_MERGE = "\N{SNOWMAN} \N{SNOWMAN}"
+_PHI3 = re.compile("(phi)-?3", re.IGNORECASE)
+# The file holds only a language model, so no prompt has a token for these.
+_MEDIA = re.compile("image|img|vision|video|audio", re.IGNORECASE)
+# Ollama's own engine takes its end tokens from here, and knows none by their text.
+_ALL_END_TOKENS_KEY = "tokenizer.ggml.eos_token_ids"
 
 
 class Vocabulary:
     def __init__(self, folder: Path, size: int) -> None:
-        self.remarks: list[str] = []
+        self._tokenizer, self._layout = _load(folder)
+        self._is_sentencepiece = bool(self._layout["model"].get("byte_fallback"))
+        self._splitter = _name_splitter(self._layout)
+        self._merges = [
+            pair.split(" ") if isinstance(pair, str) else pair
+            for pair in self._layout["model"]["merges"]
+        ]
+        self._templates = find_templates(folder, self._tokenizer)
+        self._sampling = sampling_defaults(folder)
+        template = self._templates.get("default")
+
+        texts = {number: text for text, number in self._tokenizer.get_vocab().items()}
+        listed = list_end_tokens(folder, self._tokenizer, template)
+        left_out = self._past_the_embeddings(texts, size, listed)
+        self._texts = {number: texts.get(number, f"[PAD{number}]") for number in range(size)}
+        self.end_tokens = assign_roles(listed, self._texts)
+        self.end_texts = [self._texts[number] for number in self.end_tokens.ids]
+
+        merged = {"".join(pair) for pair in self._merges}
+        hidden = {*self.end_tokens.ids, self._tokenizer.bos_token_id}
+        table = TokenTable(self._layout, texts, merged, hidden, "".join(self._templates.values()))
+        self._tokens = [table.token(number) for number in range(size)]
+
+        chat = render(self._tokenizer, template, ["user", "assistant", "user"])
+        self.framing, remarks = choose_framing(self._tokenizer, self._layout, self._tokens, chat)
+        self.remarks: list[str] = [*remarks, *self._other_remarks(merged, left_out)]
         """How llama.cpp reads text unlike transformers."""
-        try:
-            self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self._layout = json.loads(self._tokenizer.backend_tokenizer.to_str())
-        except Exception as error:
-            raise ModelError(
-                f"GGUF needs the model's tokenizer, which fails to load: {error}"
-            ) from error
-        model = self._layout["model"]
-        self._is_sentencepiece = bool(model.get("byte_fallback"))
-        self._splitter = SPLITTERS.get(steps := tuple(_steps(self._layout["pre_tokenizer"])))
-        if self._splitter == "llama-bpe" and not model.get("ignore_merges"):
-            self._splitter = "dbrx"  # which splits alike, but never takes a whole word unmerged
-        normalizer = self._layout["normalizer"] or {}
-        changes = {step["type"] for step in normalizer.get("normalizers", [normalizer]) if step}
-        if self._is_sentencepiece:
-            # Gemma's splits at spaces, after it has replaced them all.
-            idle = {" "} if "Replace" in changes else set()
-            is_known = changes <= {"Prepend", "Replace"} and set(steps) <= {"Metaspace", *idle}
-        else:
-            is_known = changes <= {"NFC"} and self._splitter is not None
-        if model["type"] != "BPE" or not is_known:
-            raise ModelError(
-                "llama.cpp is not known to split text as this model's tokenizer does. "
-                "Use another --format."
-            )
-        if len(self._tokenizer) > size:
-            raise ModelError(f"The tokenizer has more tokens than the model's {size} embeddings.")
-        self._by_id = {number: token for token, number in self._tokenizer.get_vocab().items()}
-        self._tokens = [self._by_id.get(number, f"[PAD{number}]") for number in range(size)]
-        eos = self._tokenizer.eos_token_id
-        self.end_tokens = assign_roles(folder, eos, dict(enumerate(self._tokens)))
-        self.end_texts = [self._tokens[number] for number in self.end_tokens.by_role.values()]
+
+    def _past_the_embeddings(
+        self, texts: Mapping[int, str], size: int, ends: list[Any]
+    ) -> list[str]:
+        """The tokens that have no embedding. They are left out, if the model can do without."""
+        past = {number: text for number, text in sorted(texts.items()) if number >= size}
+        added = {token["id"] for token in self._layout["added_tokens"]}
+        for number, text in past.items():
+            is_written = any(text in template for template in self._templates.values())
+            is_needed = number not in added or number in [*ends, self._tokenizer.bos_token_id]
+            if is_needed or (is_written and not _MEDIA.search(text)):
+                raise ModelError(
+                    f"The tokenizer has more tokens than the model's {size} embeddings, and "
+                    f"prompts or answers need {text!r}, which is number {number}. Use the "
+                    "tokenizer that the model was trained with, or the model as it was after "
+                    "resize_token_embeddings."
+                )
+        return list(past.values())
+
+    def _other_remarks(self, merged: set[str], left_out: list[str]) -> Iterator[str]:
+        if _NFC in _normalizers(self._layout):
+            yield "it does not join a letter and a separate accent, as the tokenizer's NFC does"
+        splits_words = any(step.get("split") for step in _pre_tokenizers(self._layout))
+        if splits_words and any(SPACE_MARK in text[1:] for text in merged):
+            yield "it merges across spaces, where transformers does not"
+        if left_out:
+            more = f" and {len(left_out) - 1} more" if left_out[1:] else ""
+            yield f"it lacks the token {left_out[0]!r}{more}, for which the model has no embedding"
 
     @cached_property
     def stored_bytes(self) -> int:
         """At least what `describe` adds to a file. A string has its length in front, in 8 bytes."""
-        texts = list(self._tokens)
+        texts = [token.text for token in self._tokens]
         if not self._is_sentencepiece:
-            texts += map(" ".join, self._merges())
+            texts += map(" ".join, self._merges)
         numbers = 4 * len(self._tokens) * (1 + self._is_sentencepiece)
-        template = 2 * len(json.dumps(self._tokenizer.chat_template))
+        template = 2 * len(json.dumps(self._templates))
         return sum(8 + len(text.encode()) for text in texts) + numbers + template
 
     def model_name(self, source: str) -> str:
         """llama.cpp drops the spaces after special tokens if a model's name says Phi-3."""
-        strips = any(token["rstrip"] for token in self._layout["added_tokens"])
-        if strips and set(self._tokens) >= _PHI3_TOKENS:
+        if self.framing.strips:
             return source if _PHI3.search(source) else f"{source} (Phi-3)"
         return _PHI3.sub(r"\1 3", source)
 
-    def _merges(self) -> list[list[str]]:
-        return [m.split(" ") if isinstance(m, str) else m for m in self._layout["model"]["merges"]]
-
     def describe(self, writer: gguf.GGUFWriter) -> None:
-        tokenizer, tokens = self._tokenizer, self._tokens
-        writer.add_token_list(tokens)
-        writer.add_token_types(self._types())
-        merges = self._merges()
+        writer.add_token_list([token.text for token in self._tokens])
+        writer.add_token_types([token.type for token in self._tokens])
         if self._is_sentencepiece:
-            # It joins the pair with the highest score first, so scores follow the merges' order.
-            ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
             writer.add_tokenizer_model("llama")
-            writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
-            writer.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith("\u2581"))
+            writer.add_token_scores(self._scores())
+            writer.add_add_space_prefix(self.framing.adds_space)
         else:
             writer.add_tokenizer_model("gpt2")
             writer.add_tokenizer_pre(self._splitter)
-            writer.add_token_merges([" ".join(pair) for pair in merges] or [_IDLE_MERGE])
+            writer.add_token_merges([" ".join(pair) for pair in self._merges] or [_IDLE_MERGE])
         for role in ("bos", "unk", "pad"):
-            if (number := getattr(tokenizer, f"{role}_token_id")) is not None:
+            if (number := getattr(self._tokenizer, f"{role}_token_id")) in self._texts:
                 getattr(writer, f"add_{role}_token_id")(number)
         for role, number in self.end_tokens.by_role.items():
             getattr(writer, f"add_{role}_token_id")(number)
-        ids = tokenizer("a").input_ids
-        writer.add_add_bos_token(ids[0] == tokenizer.bos_token_id)
-        writer.add_add_eos_token(ids[-1] == tokenizer.eos_token_id)
-        if isinstance(template := tokenizer.chat_template, dict):
-            writer.add_chat_template([{"name": k, "template": v} for k, v in template.items()])
-        elif template:
-            writer.add_chat_template(template)
+        writer.add_array(_ALL_END_TOKENS_KEY, self.end_tokens.ids)
+        writer.add_add_bos_token(self.framing.adds_bos)
+        # A tokenizer that was saved after training may append one. A prompt must stay open.
+        writer.add_add_eos_token(False)
+        writer.add_chat_template([{"name": k, "template": v} for k, v in self._templates.items()])
+        for key, value in self._sampling.items():
+            getattr(writer, f"add_sampling_{key}")(value)
 
-    def _types(self) -> list[int]:
-        kinds, types = gguf.TokenType, []
-        added = {token["id"]: token["special"] for token in self._layout["added_tokens"]}
-        for number, token in enumerate(self._tokens):
-            if number not in self._by_id:
-                types.append(kinds.UNUSED)
-            elif self._is_sentencepiece and token == self._layout["model"]["unk_token"]:
-                types.append(kinds.UNKNOWN)
-            elif number in added:
-                types.append(kinds.CONTROL if added[number] else kinds.USER_DEFINED)
-            elif self._is_sentencepiece and re.fullmatch("<0x[0-9A-F]{2}>", token):
-                types.append(kinds.BYTE)
-            else:
-                types.append(kinds.NORMAL)
-        return types
+    def _scores(self) -> list[float]:
+        """llama.cpp joins the pair with the highest score first, so these follow the merges."""
+        ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(self._merges)))}
+        return [-float(ranks.get(token.text, len(self._merges))) for token in self._tokens]
 
 
-def _steps(splitter: dict[str, Any] | None) -> Iterator[str]:
+def _load(folder: Path) -> tuple[Any, dict[str, Any]]:
+    """The tokenizer, and its layout as in a tokenizer.json."""
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        # transformers may run a byte-level file as SentencePiece, if its config names Llama's
+        # class. The model was trained on the file as it is.
+        is_sentencepiece = getattr(tokenizer.backend_tokenizer.model, "byte_fallback", False)
+        if is_sentencepiece and _is_byte_level(folder):
+            tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+        return tokenizer, json.loads(tokenizer.backend_tokenizer.to_str())
+    except Exception as error:
+        raise ModelError(
+            f"GGUF needs the model's tokenizer, which fails to load: {error}"
+        ) from error
+
+
+def _is_byte_level(folder: Path) -> bool:
+    steps = _pre_tokenizers(read_settings(folder / "tokenizer.json"))
+    return any(step["type"] == "ByteLevel" for step in steps)
+
+
+def _name_splitter(layout: Mapping[str, Any]) -> str | None:
+    """llama.cpp's name for the way in which text is split. SentencePiece needs none."""
+    model, steps = layout["model"], tuple(_steps(layout))
+    name = SPLITTERS.get(steps)
+    if name == "llama-bpe" and not model.get("ignore_merges"):
+        name = "dbrx"  # which splits alike, but never takes a whole word unmerged
+    normalizers = _normalizers(layout)
+    if model.get("byte_fallback"):
+        # Gemma's splits at spaces, after it has replaced them all.
+        idle = {" "} if _MARKS_SPACES in normalizers else set()
+        is_known = all(step in _SENTENCEPIECE_NORMALIZERS for step in normalizers)
+        is_known &= set(steps) <= {"Metaspace", *idle} and _has_every_byte(model["vocab"])
+    else:
+        is_known = all(step == _NFC for step in normalizers) and name is not None
+    has_affixes = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
+    if model["type"] != "BPE" or has_affixes or not is_known:
+        raise ModelError(
+            "llama.cpp is not known to split text as this model's tokenizer does. "
+            "Use another --format."
+        )
+    return name
+
+
+def _has_every_byte(vocab: Mapping[str, int]) -> bool:
+    """llama.cpp aborts on a character that it can spell in no way."""
+    return all(f"<0x{n:02X}>" in vocab or (n < 128 and chr(n) in vocab) for n in range(256))
+
+
+def _normalizers(layout: Mapping[str, Any]) -> list[dict[str, Any]]:
+    normalizer = layout["normalizer"]
+    return normalizer.get("normalizers", [normalizer]) if normalizer else []
+
+
+def _pre_tokenizers(layout: Mapping[str, Any]) -> list[dict[str, Any]]:
+    splitter = layout.get("pre_tokenizer")
+    return splitter.get("pretokenizers", [splitter]) if splitter else []
+
+
+def _steps(layout: Mapping[str, Any]) -> Iterator[str]:
     """The steps that split text, each as its regex or else its type."""
-    for step in splitter.get("pretokenizers", [splitter]) if splitter else []:
+    for step in _pre_tokenizers(layout):
         if step.get("add_prefix_space") or step.get("individual_digits") is False:
             yield "unlike any of llama.cpp's"
         elif step["type"] == "Split":
