@@ -88,7 +88,7 @@ def test_it_runs_block_by_block_is_calibrated_and_is_scored(name, folders, run, 
     (ours,) = logits_block_by_block(opened(folders[name])[0], [batch], tmp_path)
     torch.testing.assert_close(ours, build(name)(**batch)[0], atol=1e-4, rtol=1e-4)
 
-    result = run(folders[name], algo="lathe", report_samples=4, force=True, **data(name))
+    result = run(folders[name], algo="lathe", report_samples=1, force=True, **data(name))
     *_, choice, layers = MODELS[name]
     assert len(packed_layers(result.output)) == layers and not any(
         "token" in n for n in result.notes
@@ -99,9 +99,8 @@ def test_it_runs_block_by_block_is_calibrated_and_is_scored(name, folders, run, 
     assert (quality.cosine_similarity is None) == (choice != "nearest text")
     held_out = {"dataset": clips()[16:]} if name == "whisper" else {}
     coarse = run(folders[name], bits=2, force=True).output
-    assert (
-        bitlathe.evaluate(coarse, nsamples=4, **held_out).kl_divergence > 3 * quality.kl_divergence
-    )
+    worse = bitlathe.evaluate(coarse, nsamples=4, seqlen=96, **held_out)
+    assert worse.kl_divergence > 3 * quality.kl_divergence
 
 
 @pytest.mark.parametrize(

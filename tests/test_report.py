@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import pytest
@@ -8,6 +9,9 @@ import yaml
 from outputs import Recorder, tensors
 
 import bitlathe
+from bitlathe.contracts import Runtime
+from bitlathe.errors import OutputError
+from bitlathe_report._card import model_card
 
 HOSTILE = "<img src=x onerror=alert(1)>`[a](b) {{ 7 }}"
 
@@ -79,12 +83,29 @@ def test_users_text_stays_text_and_the_licence_is_kept(run, tmp_path):
     assert (again / "README.source.md").read_bytes() == card.encode()
 
 
-def test_a_failure_to_score_costs_no_checkpoint(own_llama, run):
-    for path in own_llama.glob("tokenizer*"):
-        path.unlink()
-    with pytest.warns(match="no held-out quality.*tokenizer"):
-        output = run(own_llama, algo="gptq", report_samples=1).output
+def test_a_failure_to_score_costs_no_checkpoint(llama, run, monkeypatch):
+    def refuse(*_):
+        raise OutputError("There is no room for the source's logits.")
+
+    monkeypatch.setattr("bitlathe._jobs.comparing._require_room", refuse)
+    with pytest.warns(match="no held-out quality.*no room"):
+        output = run(llama, report_samples=1).output
     assert "scoring failed" in (output / "README.md").read_text()
+
+
+def test_the_card_tells_of_every_runtime(llama, run):
+    result = run(llama, format="gguf")
+    assert "`ollama run hf.co/MODEL`" in (result.output / "README.md").read_text()
+
+    runtimes = [
+        Runtime("llama.cpp", None, "llama-cli", ("its context is cut", HOSTILE)),
+        Runtime("Ollama", "it would load other experts", "ollama create"),
+    ]
+    result = replace(result, plan=replace(result.plan, runtimes=runtimes))
+    report = json.loads((result.output / "report.json").read_text())
+    serving, avoiding = model_card(report, result, None).split("## Do not use")
+    assert "Note: `its context is cut`" in serving and f"`` {HOSTILE} ``" in serving
+    assert "Ollama: `it would load other experts`" in avoiding and "ollama" not in serving
 
 
 def test_replacing_an_output_leaves_no_stale_report(llama, run):

@@ -107,9 +107,14 @@ def _add_answers(rows: list[dict[str, Any]], prompts: list[str], answers: list[l
 
 
 def _require_close(rows: list[dict[str, Any]], limit: float) -> None:
-    too_far = [row for row in rows if not row["kl_divergence"] <= limit]  # as NaN is too
-    for row in too_far:
-        found = f"{row['checkpoint']} has a KL divergence of {row['kl_divergence']:.4g}"
-        print(f"Failed: {found}, over --max-kl {limit:g}.", file=sys.stderr)
-    if too_far:
+    failures = []
+    for row in rows:
+        name, kl = row["checkpoint"], row["kl_divergence"]
+        if row["fault"] or row["differences"]:  # which no KL divergence shows
+            failures.append(f"{name} is {row['verdict']}")
+        elif kl > limit:
+            failures.append(f"{name} has a KL divergence of {kl:.4g}, over --max-kl {limit:g}")
+    for failure in failures:
+        print(f"Failed: {failure}.", file=sys.stderr)
+    if failures:
         raise typer.Exit(_TOO_FAR)

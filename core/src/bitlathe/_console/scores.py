@@ -12,12 +12,17 @@ from bitlathe.contracts import Quality
 def in_words(quality: Quality | None) -> str:
     if quality is None:
         return "not measured"
-    cosine = quality.cosine_similarity
-    return (
-        f"{quality.verdict}. It picks the same {quality.choice} {quality.top1_agreement:.1%} of "
-        f"the time, at a KL divergence of {quality.kl_divergence:.4f}, "
-        f"on {quality.tokens:,} tokens."
-    ) + (f" Its embeddings have a cosine of {cosine:.4f} to the source's." if cosine else "")
+    if quality.fault:
+        return f"{quality.verdict}."
+    sentences = [
+        f"{quality.verdict}.",
+        f"It picks the same {quality.choice} {quality.top1_agreement:.1%} of the time, at a KL "
+        f"divergence of {quality.kl_divergence:.4f}, on {quality.tokens:,} tokens.",
+    ]
+    if (cosine := quality.cosine_similarity) is not None:
+        sentences.append(f"Its embeddings have a cosine of {cosine:.4f} to the source's.")
+    sentences += [f"{measure.name}: {measure.value:.1%}." for measure in quality.measures]
+    return " ".join(sentences)
 
 
 def show_scores(rows: list[dict[str, Any]], out: Console) -> None:
@@ -25,10 +30,12 @@ def show_scores(rows: list[dict[str, Any]], out: Console) -> None:
     table = Table("", *(row["checkpoint"] for row in rows), box=None, pad_edge=False)
     for column in table.columns:
         column.overflow = "fold"
-    for title in columns[0]:
+    # A checkpoint that does not run has fewer figures than the others.
+    for title in max(columns, key=len):
         table.add_row(title, *(column.get(title, "") for column in columns))
     out.print(table, soft_wrap=False)
-    if "tokens" in (first := rows[0]):
+    first = max(rows, key=lambda row: row.get("kl_of_a_guess") is not None)
+    if first.get("kl_of_a_guess") is not None:
         out.print(f"\nOn {first['tokens']:,} tokens of {first['text']}.", end=" ")
         if first["source_perplexity"]:
             out.print(f"The source's perplexity is {first['source_perplexity']:.3f}.")
@@ -50,12 +57,14 @@ def _score_cells(row: dict[str, Any]) -> dict[str, str]:
     cells = {
         "Size": filesize.decimal(row["size"]),
         "Bits per weight": f"{row['bits_per_weight']:.2f}",
-        "KL divergence": f"{row['kl_divergence']:.4f} +/- {row['kl_standard_error']:.4f}",
-        "KL, 99th percentile": f"{row['kl_p99']:.4f}",
-        "Top-1 agreement": f"{row['top1_agreement']:.1%}",
     }
+    if row["kl_of_a_guess"] is not None:
+        cells["KL divergence"] = f"{row['kl_divergence']:.4f} +/- {row['kl_standard_error']:.4f}"
+        cells["KL, 99th percentile"] = f"{row['kl_p99']:.4f}"
+        cells["Top-1 agreement"] = f"{row['top1_agreement']:.1%}"
     if row["perplexity"]:
         cells["Perplexity"] = f"{row['perplexity']:.3f}"
-    if row["cosine_similarity"]:
+    if row["cosine_similarity"] is not None:
         cells["Cosine similarity"] = f"{row['cosine_similarity']:.4f}"
+    cells |= {measure["name"]: f"{measure['value']:.1%}" for measure in row["measures"]}
     return cells | {"In words": row["verdict"]}

@@ -10,12 +10,12 @@ from typing import TypeVar
 
 import torch
 
-from bitlathe._checkpoint.lone_file import LoneFile
 from bitlathe._checkpoint.reader import Checkpoint
 from bitlathe._checkpoint.verify import open_to_run
 from bitlathe._data.batches import Batch, Encoder, count_tokens, digest
 from bitlathe._data.calibration_set import own_count
-from bitlathe._jobs.comparing import compare
+from bitlathe._jobs.comparing import compare, require_alike
+from bitlathe._model.activations import NO_ROUNDING, Rounding
 from bitlathe._model.files import Access, Location, ModelFiles
 from bitlathe._model.merged import AdapterFiles
 from bitlathe._model.model import Model
@@ -29,6 +29,7 @@ from bitlathe.errors import DataError, ModelError, RecipeError
 Files = TypeVar("Files", bound=ModelFiles)
 _USUAL_LENGTH = 512
 _BUILT_IN = "held-out built-in text, which a model wrote"
+_RANDOM = "random ids"
 
 
 def evaluate(
@@ -45,18 +46,29 @@ def evaluate(
     checkpoints = [open_to_run(location, access) for location in locations]
     first = checkpoints[0]
     longest = first.model.longest_sequence
-    seqlen = min(_USUAL_LENGTH, longest) if seqlen is None else seqlen
-    if nsamples < 1 or not 2 <= seqlen <= longest:
+    if nsamples < 1 or not (seqlen is None or 2 <= seqlen <= longest):
         raise RecipeError(f"--nsamples must be positive, and --seqlen from 2 to {longest}.")
     original = open_source(checkpoints, source, lora)
-    # A lone file has no tokenizer that transformers could load.
-    reader = original if isinstance(first.files, LoneFile) else first.model
-    reader.files.download(weights=False)
+    for checkpoint in checkpoints:
+        require_alike(original, checkpoint.model)
+    if seqlen is None:
+        per_sample, seqlen = _sample(original)
+        nsamples *= per_sample
+    original.files.download(weights=False)
+    # The checkpoint's own tokenizer is among the things that are being judged.
+    reader = original if original.files.has_tokenizer() else first.model
     encoder = Encoder(reader, Plugins(first.plugins.selected, listeners=listeners))
     batches = unseen_sequences(encoder, data, _records(checkpoints), nsamples, seqlen)
     original.files.download(weights=True)
     text = _BUILT_IN if data.source is None else str(data)
     return compare(original, checkpoints, batches, device, text)
+
+
+def _sample(model: Model) -> tuple[int, int]:
+    """The number and the length of the sequences that count as one."""
+    task = model.layout.task
+    count, length = task.sample if task and task.sample else (1, _USUAL_LENGTH)
+    return count, min(length, model.longest_sequence)
 
 
 @dataclass
@@ -69,26 +81,46 @@ class RunScorer:
     source: ModelFiles | None = None
     """None stands for the recorded one."""
     unseen: Iterator[Batch] | None = None
+    converted_from: Location | None = None
+    """A conversion's input, which stands in for a recorded source that is not at hand."""
     _taken: list[Batch] = field(default_factory=list)
 
-    def __call__(self, folder: Path, count: int) -> Quality:
+    def __call__(self, folder: Path, count: int, longest: int = _USUAL_LENGTH) -> Quality:
         checkpoint = open_to_run(folder, self.access)
-        files = self.source or _recorded_source([checkpoint])
-        original = open_model(files, checkpoint.plugins, runnable=True)
-        files.download(weights=True)
+        original, rounding, reference = self._reference(checkpoint)
+        per_sample, length = _sample(original)
+        count, length = count * per_sample, min(length, longest)
 
         def score(batches: list[Batch], text: str) -> Quality:
-            return compare(original, [checkpoint], batches, self.device, text)[0]
+            (quality,) = compare(original, [checkpoint], batches, self.device, text, rounding)
+            return replace(quality, reference=reference)
 
         held_out = self._held_out(count)
         own = score(held_out, "held-out rows of the calibration data") if held_out else None
         task = original.layout.task
-        if own and not (checkpoint.files.has_tokenizer() and (not task or task.reads_text)):
+        if task and not task.reads_text:
+            if own is None:
+                raise DataError("This model reads no text: give `bitlathe eval` a --dataset.")
             return own
-        encoder = Encoder(checkpoint.model, checkpoint.plugins)
-        length = min(_USUAL_LENGTH, original.longest_sequence)
-        general = list(islice(encoder.sequences(DataSource(held_out=True), length), count))
+        try:
+            encoder = Encoder(original, checkpoint.plugins)
+            general = list(islice(encoder.sequences(DataSource(held_out=True), length), count))
+        except (DataError, ModelError) as error:  # such as for want of a tokenizer
+            if own:
+                return own
+            self.plugins.notice(f"The score is on {_RANDOM}, as no text can be read. {error}")
+            return score(_random_sequences(original, count, length), _RANDOM)
         return replace(score(general, _BUILT_IN), on_own_data=own)
+
+    def _reference(self, checkpoint: Checkpoint) -> tuple[Model, Rounding, str]:
+        """The model to compare with, the rounding of its activations, and its name in a verdict."""
+        if self.converted_from and not _has_source_at_hand(checkpoint):
+            earlier = open_to_run(self.converted_from, self.access)
+            return earlier.model, earlier.rounding, "the checkpoint that it was converted from"
+        files = self.source or _recorded_source([checkpoint])
+        original = open_model(files, checkpoint.plugins, runnable=True)
+        files.download(weights=True)
+        return original, NO_ROUNDING, Quality.reference
 
     def _held_out(self, count: int) -> list[Batch]:
         if self.unseen is None:
@@ -102,6 +134,24 @@ class RunScorer:
             self.unseen = None
             self.plugins.notice(f"There is no score on your own data: {why}.")
         return self._taken[:count]
+
+
+def _has_source_at_hand(checkpoint: Checkpoint) -> bool:
+    try:
+        files = _recorded_source([checkpoint])
+        files.specs()
+    except ModelError:
+        return False
+    return not files.bytes_to_download()
+
+
+def _random_sequences(model: Model, count: int, length: int) -> list[Batch]:
+    """They show ruin as text does, though the finer figures mean less."""
+    generator = torch.Generator().manual_seed(0)
+    rows = torch.randint(model.text_config.vocab_size, (count, 1, length), generator=generator)
+    if model.skeleton.config.is_encoder_decoder:
+        return [{"input_ids": row, "decoder_input_ids": row.flip(1)} for row in rows]
+    return [{"input_ids": row} for row in rows]
 
 
 def open_source(

@@ -3,18 +3,20 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from bitlathe.contracts._data import Measure
 from bitlathe.contracts._plan import Plan, Runtime
 from bitlathe.contracts._running import Check
 
 NOTICEABLE_KL = 0.15
-_RUINOUS_KL = 1.5
+_VERDICTS = ("practically the same as", "close to", "noticeably worse than", "much worse than")
+# Where each of those verdicts ends.
+_KL_LIMITS = (0.02, NOTICEABLE_KL, 0.5, 1.5)
+_COSINE_LIMITS = (0.99, 0.95, 0.85, 0.5)
 _RUINOUS_AGREEMENT = 0.35
-_VERDICTS = [
-    (0.02, "practically the same as the source"),
-    (NOTICEABLE_KL, "close to the source"),
-    (0.5, "noticeably worse than the source"),
-    (_RUINOUS_KL, "much worse than the source"),
-]
+# A source is sure of its choices if a guess is this far from it. Trained decoders are beyond 5.
+_SURE_KL = 2.5
+# A model that has nothing to do with an unsure source is twice as far from it as a guess.
+_UNRELATED = 1.5
 
 
 @dataclass(frozen=True)
@@ -73,19 +75,54 @@ class Quality:
     """What it was scored on, in words."""
     on_own_data: "Quality | None" = None
     """In a run's own score: the same on rows of the user's data that calibration did not see."""
+    kl_of_a_guess: float | None = None
+    """The KL divergence of an even guess among the choices. It is small if the source is unsure."""
+    measures: tuple[Measure, ...] = ()
+    """What else this kind of model is judged by."""
+    differences: tuple[str, ...] = ()
+    """How its tokenizer, chat template or end tokens depart from the source's."""
+    fault: str | None = None
+    """What ruins it whatever the figures say, such as NaN in its outputs."""
+    reference: str = "the source"
+    """What it was compared with, in words."""
 
     @property
     def is_ruined(self) -> bool:
-        """Whether it no longer behaves like the source."""
-        # Written so that a NaN counts as ruin.
-        return not (self.kl_divergence < _RUINOUS_KL and self.top1_agreement > _RUINOUS_AGREEMENT)
+        """Whether it no longer behaves like the source, on this text or on the user's own."""
+        if self.fault or (self.on_own_data and self.on_own_data.is_ruined):
+            return True
+        return self._grade == len(_VERDICTS) or self._has_lost_the_choices
+
+    @property
+    def is_close(self) -> bool:
+        """Whether its figures are those of the two best verdicts."""
+        return self._grade <= 1 and not self.is_ruined
 
     @property
     def verdict(self) -> str:
-        """What the figures mean, in words."""
+        """What the figures mean, in words. The worst of them decides."""
         if self.is_ruined:
-            return "ruined: it no longer behaves like the source"
-        return next(words for limit, words in _VERDICTS if self.kl_divergence < limit)
+            return f"ruined: {self.fault or f'it no longer behaves like {self.reference}'}"
+        if self.differences:
+            return f"unlike {self.reference}: {'; '.join(self.differences)}"
+        return f"{_VERDICTS[self._grade]} {self.reference}"
+
+    @property
+    def _grade(self) -> int:
+        measures = [Measure("KL divergence", self.kl_divergence, _KL_LIMITS), *self.measures]
+        if self.cosine_similarity is not None:
+            measures.append(Measure("Cosine similarity", self.cosine_similarity, _COSINE_LIMITS))
+        return max(measure.grade for measure in measures)
+
+    @property
+    def _has_lost_the_choices(self) -> bool:
+        """The least change sways an unsure source, so there a low agreement proves nothing."""
+        if self.top1_agreement > _RUINOUS_AGREEMENT:
+            return False
+        guess = self.kl_of_a_guess
+        if guess is None or guess > _SURE_KL:
+            return True
+        return self.kl_divergence > max(_UNRELATED * guess, _KL_LIMITS[0])
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from bitlathe.hooks import hookimpl
 from bitlathe.manifest import Options
 from bitlathe_encoders import _inputs as inputs
 from bitlathe_encoders import _tasks as tasks
-from bitlathe_encoders._outputs import predictions
+from bitlathe_encoders._outputs import join_span_logits, predictions
 
 
 @dataclass(eq=False)
@@ -19,8 +19,10 @@ class Encoders:
     options: Options
 
     @hookimpl(trylast=True)
-    def bitlathe_choose_class(self, config: Any, files: Sequence[str]) -> str | None:
-        task = tasks.task_of_files(config, files)
+    def bitlathe_choose_class(
+        self, config: Any, files: Sequence[str], tensors: Collection[str]
+    ) -> str | None:
+        task = tasks.task_of_files(config, files, tensors)
         return task.auto_class if task else None
 
     @hookimpl
@@ -38,6 +40,8 @@ class Encoders:
         if task.reads_text and model.main_input_name != "input_ids":
             raise ModelError(f"{type(model).__name__} is no language model: it reads no tokens.")
         layout.task = task
+        if task is tasks.ANSWERING:
+            model.register_forward_hook(join_span_logits)
         if hasattr(model.base_model, "encoder") and hasattr(model.base_model, "decoder"):
             layout.blocks = [*_stack(model, "encoder"), *_stack(model, "decoder")]
         if len(layout.blocks) < getattr(config, "num_hidden_layers", 0):

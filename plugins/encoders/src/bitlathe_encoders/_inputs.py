@@ -25,7 +25,7 @@ def frame(ids: list[int], task: Task, config: Any, tokenizer: Any) -> Batch:
     count = min(max(len(ids) // _SHORTEST_PASSAGE, 1), _PASSAGES)
     length = len(ids) // count
     passages = [_text(ids[n * length : (n + 1) * length], tokenizer) for n in range(count)]
-    if task is tasks.RERANKING:  # the query comes from between two of its candidates
+    if task in (tasks.RERANKING, tasks.ANSWERING):  # the query comes from between two passages
         query = _text(ids[length - length // 8 - 1 : length + length // 8], tokenizer)
         return _unpadded(tokenizer, length, [query] * count, passages)
     batch = _unpadded(tokenizer, length, passages)

@@ -8,7 +8,9 @@ CARD_FILE, SOURCE_CARD_FILE = "README.md", "README.source.md"
 
 class ReportOptions(Options):
     report_samples: int | None = Field(
-        None, ge=0, description="Held-out sequences to score. Default: 2, or 0 without calibration."
+        None,
+        ge=0,
+        description="Held-out sequences to score. Default: 2, or a short one without calibration.",
     )
     base_model: str | None = Field(
         None,

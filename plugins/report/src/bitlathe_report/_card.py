@@ -7,12 +7,13 @@ from typing import Any
 
 import yaml
 
-from bitlathe.contracts import Result
+from bitlathe.contracts import Result, Runtime
 from bitlathe_report import PAGE_FILE, SOURCE_CARD_FILE
 
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 # The Hub's names, by runtime.
 _LIBRARIES = {"transformers": "transformers", "mlx-lm": "mlx", "llama.cpp": "gguf"}
+_FROM_THE_HUB = {"Ollama": "ollama run hf.co/MODEL"}
 _MOST_HEADER_CHARACTERS = 100_000
 
 
@@ -27,6 +28,7 @@ def model_card(report: dict[str, Any], result: Result, source_card: Path | None)
     lines = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n",
         f"# {_code(report['model'])} {f'as {_code(mix)}' if mix else bits}\n",
+        *_ruin_warning(quality),
         f"A copy of {_code(report['hub_id'] or report['model'])}{merged}, written by bitlathe in "
         f"the {_code(report['format'])} format. Its weights take "
         f"{report['output_bytes'] / 1e6:,.1f} MB, and {report['quantized_share']:.0%} of them are "
@@ -54,17 +56,37 @@ def model_card(report: dict[str, Any], result: Result, source_card: Path | None)
         "\n## Quality\n",
     ]
     if quality:
-        lines += _quality_table(quality)
+        lines += _quality_lines(quality)
     else:
         lines.append(f"Not measured: {report['quality_missing']}. `bitlathe eval` measures it.")
-    lines.append("\n## Serving it\n\nReplace `MODEL` with this checkpoint's folder or Hub id.\n")
-    for runtime in result.plan.runtimes:
-        usage = _code(runtime.usage_for("MODEL"))
-        lines.append(
-            f"- {runtime.name}: {f'no, as {_code(runtime.refusal)}' if runtime.refusal else usage}"
-        )
-        lines += [f"  - {_code(remark)}" for remark in runtime.remarks if not runtime.refusal]
+    lines += _runtime_lines(result.plan.runtimes)
     return "\n".join(lines) + "\n"
+
+
+def _ruin_warning(quality: dict[str, Any] | None) -> list[str]:
+    if not (quality and quality["ruined"]):
+        return []
+    return [
+        "> **Do not use this model.** By its own score it is "
+        f"{_code(quality['verdict'])}. It was written only because `--force` was given.\n"
+    ]
+
+
+def _runtime_lines(runtimes: list[Runtime]) -> list[str]:
+    lines = []
+    if loading := [runtime for runtime in runtimes if not runtime.refusal]:
+        lines.append(
+            "\n## Serving it\n\nReplace `MODEL` with this checkpoint's folder or Hub id.\n"
+        )
+    for runtime in loading:
+        lines.append(f"- {runtime.name}: {_code(runtime.usage_for('MODEL'))}")
+        if from_the_hub := _FROM_THE_HUB.get(runtime.name):
+            lines.append(f"  - Or straight from the Hub: {_code(from_the_hub)}")
+        lines += [f"  - Note: {_code(remark)}" for remark in runtime.remarks]
+    if refusing := [runtime for runtime in runtimes if runtime.refusal]:
+        lines.append("\n## Do not use\n\nThese fail to load it, or load a wrong model.\n")
+        lines += [f"- {runtime.name}: {_code(runtime.refusal or '')}" for runtime in refusing]
+    return lines
 
 
 def _metadata(report: dict[str, Any], result: Result) -> dict[str, Any]:
@@ -81,21 +103,31 @@ def _metadata(report: dict[str, Any], result: Result) -> dict[str, Any]:
     return header | {"tags": ["bitlathe", report["format"]]}
 
 
-def _quality_table(quality: dict[str, Any]) -> list[str]:
-    has_tokens = quality["perplexity"] is not None
-    titles = ["Scored on", "KL divergence", f"Same {quality['choice']}"]
-    titles += ["Perplexity (the source's)"] * has_tokens
-    titles += ["Cosine similarity"] * (quality["cosine_similarity"] is not None)
-    rows = [titles, ["---"] * len(titles)]
-    for own in filter(None, [quality, quality["on_own_data"]]):
-        cells = [f"{own['tokens']:,} tokens of {own['text']}", f"{own['kl_divergence']:.4f}"]
-        cells.append(f"{own['top1_agreement']:.1%}")
-        if has_tokens:
-            cells.append(f"{own['perplexity']:.2f} ({own['source_perplexity']:.2f})")
-        if own["cosine_similarity"] is not None:
-            cells.append(f"{own['cosine_similarity']:.4f}")
-        rows.append(cells)
-    return ["Against the source:\n", *(f"| {' | '.join(cells)} |" for cells in rows)]
+def _quality_lines(quality: dict[str, Any]) -> list[str]:
+    lines = [f"In words: {_code(quality['verdict'])}."]
+    scores = filter(None, [quality, quality["on_own_data"]])
+    rows = [_quality_cells(score) for score in scores if score["kl_of_a_guess"] is not None]
+    if rows:
+        titles = list(rows[0])
+        table = [titles, ["---"] * len(titles)]
+        table += [[row.get(title, "") for title in titles] for row in rows]
+        lines.append(f"\nAgainst {quality['reference']}:\n")
+        lines += [f"| {' | '.join(cells)} |" for cells in table]
+    return lines
+
+
+def _quality_cells(score: dict[str, Any]) -> dict[str, str]:
+    cells = {
+        "Scored on": f"{score['tokens']:,} tokens of {score['text']}",
+        "KL divergence": f"{score['kl_divergence']:.4f}",
+        f"Same {score['choice']}": f"{score['top1_agreement']:.1%}",
+    }
+    if score["perplexity"] is not None:
+        both = f"{score['perplexity']:.2f} ({score['source_perplexity']:.2f})"
+        cells["Perplexity (the source's)"] = both
+    if score["cosine_similarity"] is not None:
+        cells["Cosine similarity"] = f"{score['cosine_similarity']:.4f}"
+    return cells | {measure["name"]: f"{measure['value']:.1%}" for measure in score["measures"]}
 
 
 def _inherited(card: Path) -> dict[str, Any]:

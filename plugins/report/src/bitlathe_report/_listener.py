@@ -17,6 +17,8 @@ from bitlathe_report._page import page
 
 REPORT_VERSION = 1
 _SAMPLES = 2
+# A run without calibration is quick, and one short sequence is enough to show ruin.
+_QUICK_LENGTH = 256
 
 
 @dataclass(eq=False)
@@ -25,12 +27,12 @@ class Report:
 
     @hookimpl
     def bitlathe_checkpoint_staged(
-        self, result: Result, folder: Path, score: Callable[[int], Quality]
+        self, result: Result, folder: Path, score: Callable[..., Quality]
     ) -> Quality | None:
         started = time.monotonic()
         quality, gap = self._score(result, folder, score)
         report = _document(result, self.options.base_model)
-        report |= {"quality": quality and asdict(quality), "quality_missing": gap}
+        report |= {"quality": quality and _of_quality(quality), "quality_missing": gap}
         if quality:
             report["seconds"]["evaluate"] = time.monotonic() - started
 
@@ -49,23 +51,31 @@ class Report:
         return quality
 
     def _score(
-        self, result: Result, folder: Path, score: Callable[[int], Quality]
+        self, result: Result, folder: Path, score: Callable[..., Quality]
     ) -> tuple[Quality | None, str | None]:
         """The held-out quality, or else why there is none."""
         count = self.options.report_samples
-        if count is None:
-            count = _SAMPLES if result.calibration_tokens else 0
-        if not count:
+        if count is None and result.plan.exact:
+            return None, "this conversion changed no weight"
+        if count == 0:
             return None, "this run scored no text"
         try:
-            quality = score(count)
+            is_quick = count is None and not result.calibration_tokens
+            quality = score(1, _QUICK_LENGTH) if is_quick else score(count or _SAMPLES)
         except bitlathe.BitlatheError as error:
-            # Hours of work must not hang on a figure that `eval` can supply later.
+            # Hours of work must not hang on a figure that `eval` can supply later. The cause is
+            # never the checkpoint, since one that does not run gets a ruined score.
             reason = str(error).replace(str(folder), str(result.output)).rstrip(".")
             advice = "--report-samples 0 skips the scoring"
             warnings.warn(f"The report has no held-out quality: {reason}. {advice}.", stacklevel=1)
             return None, f"scoring failed with a {type(error).__name__}"
         return quality, None
+
+
+def _of_quality(quality: Quality) -> dict[str, Any]:
+    own = quality.on_own_data and _of_quality(quality.on_own_data)
+    words = {"verdict": quality.verdict, "ruined": quality.is_ruined}
+    return asdict(quality) | {"on_own_data": own} | words
 
 
 def _is_path(source: str | None) -> bool:
@@ -113,4 +123,5 @@ def _document(result: Result, base_model: str | None) -> dict[str, Any]:
         "notes": result.notes,
         "seconds": dict(result.seconds),
         "runtimes": {runtime.name: runtime.refusal for runtime in plan.runtimes},
+        "remarks": {runtime.name: runtime.remarks for runtime in plan.runtimes},
     }
