@@ -5,14 +5,19 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
+import psutil
 import pytest
+import tiny
 import torch
 from outputs import divergence, files
 from readers import ROOT
 
 import bitlathe
 from bitlathe._engine import runner, stream
+from bitlathe._plan.memory import default_memory
+from bitlathe._support import cgroups
 from bitlathe_autoround import _kernel
 from bitlathe_gptq import _compiled, _kernels, _solve, _sweep
 from bitlathe_mse import _observer
@@ -133,11 +138,96 @@ def test_on_a_pretended_card(marks):
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
 
 
-def test_mps_has_a_budget_and_small_defaults(llama, monkeypatch):
+@needs_cuda
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("family", "has_bfloat16", "options"),
+    [
+        ("llama", True, {}),
+        ("llama", False, {}),
+        ("llama", True, {"algo": "autoround", "iters": 2}),
+        ("llama", False, {"algo": "autoround", "iters": 2}),
+        ("llama", True, {"two_sided": True, "batch_size": 1}),
+        ("gemma2", True, {}),
+        ("gpt_oss", True, {}),
+    ],
+    ids=str,
+)
+def test_the_plan_knows_a_real_cards_peak(
+    family, has_bfloat16, options, run, tmp_path, monkeypatch
+):
+    if not has_bfloat16:
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (7, 5))
+    shape = {"hidden_size": 2048, "intermediate_size": 4096, "vocab_size": 65_536, "head_dim": 64}
+    with torch.device("cuda"):
+        model = tiny.build(family, **shape, num_attention_heads=32, num_key_value_heads=8)
+    source = tiny.save(model.bfloat16().cpu(), tmp_path / "source")
+    torch.cuda.reset_peak_memory_stats()
+    data = {"dataset": tiny.token_rows(16, 2048), "nsamples": 16, "seqlen": 2048}
+    plan = run(source, device="cuda", force=True, **{"algo": "lathe"} | data | options).plan
+    peak = torch.cuda.max_memory_allocated()
+    print(
+        f"PEAK {family} {has_bfloat16} {options} {plan.peak_device_memory / 1e9:.2f} {peak / 1e9:.2f}"
+    )
+    assert plan.peak_device_memory == pytest.approx(peak, rel=0.25)
+
+
+@pytest.fixture
+def planned_on(monkeypatch):
+    """planned_on(model, device) is the plan for a machine with two cards: a T4, then an H100."""
+    monkeypatch.setattr("bitlathe._jobs.quantize.choose_device", torch.device)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (10**12,) * 2)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda d: [(7, 5), (9, 0)][d.index])
+    return lambda model, device, **options: bitlathe.plan(model, device=device, **options)
+
+
+def test_attentions_scores_count_where_no_kernel_fuses_them(saved, planned_on):
+    scores = 4 * 8 * 32 * 2048**2  # of one batch in float32
+
+    def peak(family, device, key_heads):
+        model = saved(family, num_attention_heads=32, num_key_value_heads=key_heads, head_dim=2)
+        return planned_on(model, device, nsamples=8, batch_size=8).peak_device_memory
+
+    assert peak("llama", "cuda:1", 8) < scores < 2 * scores < peak("llama", "cuda:0", 8)
+    assert peak("llama", "cuda:0", 32) < scores
+    assert peak("gpt_oss", "cuda:1", 8) > 2 * scores
+
+
+@pytest.mark.parametrize("options", [{"target_bits": 5}, {"two_sided": True}], ids=str)
+def test_a_backward_walks_logits_count(options, saved, planned_on):
+    model, logits = saved(vocab_size=32_000), 4 * 2048 * 32_000
+    small = {"nsamples": 1, "batch_size": 1}
+    assert planned_on(model, "cuda:1", **small).peak_device_memory < logits
+    assert planned_on(model, "cuda:1", **small, **options).peak_device_memory > 2 * logits
+
+
+def test_a_mac_has_small_defaults_and_one_budget(llama, planned_on, monkeypatch):
     monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 12 * 10**9)
     monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: 10**9)
-    monkeypatch.setattr("bitlathe._jobs.quantize.choose_device", torch.device)
-    plan = bitlathe.plan(llama, device="mps")
+    plan = planned_on(llama, "mps")
     assert (plan.recipe.nsamples, plan.recipe.seqlen, plan.recipe.batch_size) == (32, 512, 1)
-    assert 0 < plan.peak_device_memory < 11 * 10**9
     assert not any("likely to need more" in note for note in plan.notes)
+
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=4 * 10**9))
+    plan = planned_on(llama, "mps", nsamples=50_000)
+    assert 3 * 10**9 < plan.peak_device_memory < 4 * 10**9
+    assert plan.peak_memory < 10**9
+
+
+@pytest.mark.parametrize(
+    ("membership", "limits"),
+    [
+        ("0::/", {"memory.max": 10**9}),
+        ("0::/slurm/job_7/step_0", {"slurm/job_7/memory.max": 10**9, "slurm/memory.max": "max"}),
+        ("5:cpu:/\n4:memory:/slurm/job_7", {"memory/slurm/job_7/memory.limit_in_bytes": 10**9}),
+        ("4:memory:/docker/elsewhere", {"memory/memory.limit_in_bytes": 10**9}),
+    ],
+)
+def test_a_jobs_memory_limit_is_found(membership, limits, tmp_path, monkeypatch):
+    for name, text in {"cgroup": membership, **limits}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(cgroups, "MEMBERSHIPS", tmp_path / "cgroup")
+    monkeypatch.setattr(cgroups, "ROOT", tmp_path)
+    assert cgroups.memory_limit() == 10**9
+    assert default_memory() < 10**9 / 2

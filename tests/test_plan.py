@@ -39,7 +39,7 @@ def test_defaults(saved):
 def test_defaults_on_a_gpu(llama, monkeypatch):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (80 * 10**9,) * 2)
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     plan = bitlathe.plan(llama)
     assert (plan.device.type, plan.recipe.nsamples, plan.recipe.seqlen) == ("cuda", 128, 2048)
 

@@ -64,7 +64,7 @@ def bfloat16_products(monkeypatch):
         heights.append(len(inputs))
         return _products.bfloat16_linear(inputs, weight, bias)
 
-    monkeypatch.setattr("bitlathe._engine.device.cpu_has_bfloat16", lambda: True)
+    monkeypatch.setattr("bitlathe._engine.device.has_bfloat16", lambda _: True)
     monkeypatch.setattr("bitlathe._engine.runner.bfloat16_linear", counted)
     monkeypatch.setattr(_products, "_ONEDNN_LEAST_WORK", 1)
     return heights
@@ -86,7 +86,7 @@ def test_a_cpu_calibrates_in_bfloat16_if_asked_and_scores_in_float32(
 
 @pytest.mark.parametrize(("value", "cause"), [("off", "set it to 0 or 1"), ("1", "needs a run on")])
 def test_a_setting_of_bfloat16_that_cannot_work_is_refused(value, cause, llama, run, monkeypatch):
-    monkeypatch.setattr("bitlathe._engine.device.cpu_has_bfloat16", lambda: False)
+    monkeypatch.setattr("bitlathe._engine.device.has_bfloat16", lambda _: False)
     monkeypatch.setenv("BITLATHE_CPU_BFLOAT16", value)
     with pytest.raises(RecipeError, match=cause):
         run(llama)

@@ -10,11 +10,13 @@ from outputs import Recorder, divergence, edit_tensors
 
 import bitlathe
 from bitlathe._checkpoint.blocks import StoredBlocks
+from bitlathe._engine import network
 from bitlathe._engine.stream import Stream
 from bitlathe._plugins.discovery import Catalog
 from bitlathe_compressed_tensors._types import PRESETS
 from bitlathe_gguf._types import BLOCK_TYPES
 from bitlathe_gptq import _kernels
+from bitlathe_gptq._sweep import sweep_in_torch
 
 DATA = {"dataset": tiny.token_rows(), "nsamples": 8, "seqlen": 48, "batch_size": 4}
 ALGORITHMS = [plugin.name for plugin in Catalog().working("algorithm")]
@@ -154,3 +156,45 @@ def test_it_shrinks_the_batch_when_memory_runs_out(card, llama, run):
     card.reset(capacity=card.live + 1e5)
     with pytest.raises(bitlathe.errors.OutOfMemoryError):
         run(llama, algo="lathe", device="cuda", **data)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"target_bits": 5}, {"two_sided": True}, {"steps": "distill:passes=1"}],
+    ids=["a budget", "output Hessians", "tuning"],
+)
+@pytest.mark.parametrize("words", ["CUDA out of memory.", "CUBLAS_STATUS_ALLOC_FAILED"])
+def test_a_backward_walk_shortens_its_sequences_when_memory_runs_out(
+    options, words, llama, run, monkeypatch
+):
+    def fails_when_long(visit, index, *rest):
+        if visit.streams[0].length(index) > 32:
+            raise RuntimeError(words)
+        return through_head(visit, index, *rest)
+
+    through_head = network._through_head
+    monkeypatch.setattr(network, "_through_head", fails_when_long)
+    data = {"dataset": tiny.token_rows(4, 64), "nsamples": 4, "seqlen": 64}
+    run(llama, algo="lathe", device="cuda", listeners=[heard := Recorder()], **data, **options)
+    assert "cuda ran out of memory. Going on with 32 tokens of each sequence." in heard.notices
+
+
+def test_a_score_is_the_cpus(llama, run):
+    output, rows = run(llama, bits=8).output, tiny.token_rows()
+    on_card, on_cpu = (bitlathe.evaluate(output, dataset=rows, device=d) for d in ("cuda", "cpu"))
+    assert on_card.kl_divergence == pytest.approx(on_cpu.kl_divergence, rel=0.02)
+
+
+def test_rocm_is_asked_for_no_wide_sums(llama, matches_the_cpu, monkeypatch):
+    def as_on_rocm(multiply):
+        def call(left, right, **options):
+            assert "out_dtype" not in options
+            return multiply(left, right, **options)
+
+        return call
+
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    monkeypatch.setattr(torch, "mm", as_on_rocm(torch.mm))
+    monkeypatch.setattr(torch, "bmm", as_on_rocm(torch.bmm))
+    monkeypatch.setattr(_kernels, "checked_triton_kernel", lambda device: sweep_in_torch)
+    matches_the_cpu(llama, algo="lathe")

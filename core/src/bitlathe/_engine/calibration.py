@@ -21,11 +21,11 @@ from bitlathe._engine.samples import (
 from bitlathe._engine.stream import hidden_state
 from bitlathe._engine.trace import ResidualLink, Structure, trace
 from bitlathe._model.activations import NO_ROUNDING
-from bitlathe._plan.memory import waiting_width
+from bitlathe._plan.memory import kept_scores, waiting_width
 from bitlathe._support.tensors import FiniteCheck
 from bitlathe.contracts import Layer, Sample, Statistics
 from bitlathe.contracts._panels import most_at_once
-from bitlathe.contracts._products import has_bfloat16
+from bitlathe.contracts._products import is_mixed
 
 _QUANTIZED, _REFERENCE = 0, 1
 Group = tuple[Layer, ...]
@@ -42,8 +42,9 @@ class Calibration:
         self.current = dict(weights)
         """The layers' weights and the changed vectors, as the first stream sees them."""
         specs = [visit.runner.layout.layers[name] for name in weights]
-        is_mixed = visit.runner.device.type == "cuda" and has_bfloat16()
-        width = waiting_width(specs, visit.runner.model, is_mixed)
+        model, device = visit.runner.model, visit.runner.device
+        length = max((visit.streams[0].length(index) for index in self._batches), default=0)
+        width = waiting_width(specs, model, is_mixed(device)) + kept_scores(model, length, device)
         self._rounding = visit.rounding
         versions = (self.current, visit.rounding), (dict(weights), NO_ROUNDING)
         self._passes = [

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bitlathe.contracts._products import cpu_has_bfloat16, has_bfloat16
+from bitlathe.contracts._products import has_bfloat16, is_mixed
 from bitlathe.errors import RecipeError
 
 
@@ -30,7 +30,7 @@ def choose_device(name: str | None) -> torch.device:
 def precision(device: torch.device, mixed: bool | None = None) -> AbstractContextManager[Any]:
     """Weights and the residual stream are always float32. On a GPU, products are bfloat16."""
     if mixed is None:
-        mixed = device.type == "cuda" and has_bfloat16()
+        mixed = is_mixed(device)
     return torch.autocast(device.type, torch.bfloat16, enabled=mixed)
 
 
@@ -39,7 +39,7 @@ def uses_cpu_bfloat16(device: torch.device) -> bool:
     asked = os.environ.get("BITLATHE_CPU_BFLOAT16", "0")
     if asked not in ("0", "1"):
         raise RecipeError(f"BITLATHE_CPU_BFLOAT16 is {asked!r}: set it to 0 or 1.")
-    if asked == "1" and not (device.type == "cpu" and cpu_has_bfloat16()):
+    if asked == "1" and not (device.type == "cpu" and has_bfloat16(device)):
         raise RecipeError("BITLATHE_CPU_BFLOAT16=1 needs a run on a CPU with bfloat16: unset it.")
     return asked == "1"
 

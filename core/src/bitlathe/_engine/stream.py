@@ -87,6 +87,10 @@ class Stream:
     def tokens(self, index: int) -> int:
         return count_tokens([self._batches[index]])
 
+    def length(self, index: int) -> int:
+        batch = self._batches[index]
+        return max((t.shape[-1] for n, t in batch.items() if n.endswith("input_ids")), default=0)
+
     def fetch(self, index: int) -> Call:
         call = self._calls[index]
         assert call is not None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bitlathe import contracts, hooks
-from bitlathe._data.calibration_set import CalibrationSet
+from bitlathe._data.batches import Batch
 from bitlathe._engine.network import Gradients, Loss, Network
 from bitlathe._engine.unpacked import UnpackedModel
 from bitlathe._engine.world import Machine
@@ -28,7 +28,8 @@ FloatsOf = Callable[[str], Floats]
 @torch.no_grad()
 def tune_model(
     model: Model,
-    data: CalibrationSet,
+    sequences: Sequence[Batch],
+    kept_aside: int,
     machine: Machine,
     schedule: Schedule,
     plugins: Plugins,
@@ -40,7 +41,7 @@ def tune_model(
     done, progress = kept or (0, 0)
     if done == len(steps):
         return
-    whole = _WholeModel(model, data, machine, schedule, plugins, results, journal)
+    whole = _WholeModel(model, sequences, kept_aside, machine, schedule, plugins, results, journal)
     for block in whole.blocks if kept else ():
         whole.unpacked.put(block, journal.read(block))
     for number in range(done, len(steps)):
@@ -54,18 +55,19 @@ class _WholeModel(contracts.Network):
     def __init__(
         self,
         model: Model,
-        data: CalibrationSet,
+        sequences: Sequence[Batch],
+        kept_aside: int,
         machine: Machine,
         schedule: Schedule,
         plugins: Plugins,
         results: Mapping[str, BlockResult],
         journal: TuningJournal,
     ) -> None:
-        self._model, self._sequences, self._world = model, data.sequences, machine.world
+        self._model, self._sequences, self._world = model, sequences, machine.world
         self._plugins, self._journal = plugins, journal
         self._plans = {plan.name: plan for plan in schedule.blocks}
         self.blocks, self.sequence_count = model.layout.blocks, len(self._sequences)
-        self.kept_aside = self.sequence_count - len(data.for_blocks)
+        self.kept_aside = kept_aside
         self.schemes = {spec.name: scheme for spec, scheme in schedule.plan.quantized}
         self.processes, self.folder = machine.world.size, machine.spill / "step"
         self.seed = seed_for(schedule.plan.recipe.seed, len(schedule.blocks))

@@ -9,7 +9,7 @@ from bitlathe._plan.blocks import BlockPlan
 from bitlathe._plan.memory import BlockNeeds, Resources, block_needs, outside_bytes
 from bitlathe._plugins.selection import Plugins
 from bitlathe.contracts import Recipe
-from bitlathe.contracts._products import has_bfloat16
+from bitlathe.contracts._products import is_mixed
 
 # The rest is for the allocator's gaps, and for libraries' own buffers.
 _USABLE_SHARE = 0.9
@@ -42,14 +42,13 @@ def fit_device(
         return DeviceUse(batch_size)
     usable = int(_USABLE_SHARE * resources.device_memory)
     length = (recipe.seqlen or 0) if streams else 0
-    is_mixed = resources.device.type == "cuda" and has_bfloat16()
-    at_rest = list(block_needs(blocks, model, plugins, streams, 0, resources.device, is_mixed))
+    at_rest = list(block_needs(blocks, model, plugins, streams, 0, resources.device, length))
     while True:
         tokens = batch_size * length
         # Algorithms count a batch's activations in float32.
-        counted = tokens // (1 + is_mixed)
-        busy = block_needs(blocks, model, plugins, streams, counted, resources.device, is_mixed)
-        working = max(_working(*pair, streams * tokens) for pair in zip(at_rest, busy, strict=True))
+        counted = tokens // (1 + is_mixed(resources.device))
+        busy = block_needs(blocks, model, plugins, streams, counted, resources.device, length)
+        working = max(_working(*pair, tokens, streams) for pair in zip(at_rest, busy, strict=True))
         if working <= usable or batch_size == 1 or not may_shrink:
             break
         batch_size //= 2
@@ -62,7 +61,8 @@ def fit_device(
     return DeviceUse(batch_size, room, peak)
 
 
-def _working(at_rest: BlockNeeds, busy: BlockNeeds, tokens: int) -> int:
-    """An algorithm that runs batches itself has counted them. For the others, the core does."""
-    in_flight = int(_IN_FLIGHT * tokens * at_rest.per_token)
-    return at_rest.weights + max(busy.working, at_rest.working + in_flight)
+def _working(at_rest: BlockNeeds, busy: BlockNeeds, tokens: int, streams: int) -> int:
+    """An algorithm that runs batches itself has counted them, though not attention's scores."""
+    by_the_algorithm = busy.working + tokens * busy.scores_in_flight
+    by_the_core = at_rest.working + tokens * at_rest.in_flight(_IN_FLIGHT * streams)
+    return at_rest.weights + max(by_the_algorithm, by_the_core)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import psutil
 import torch
@@ -12,14 +11,18 @@ from bitlathe._model.model import Model
 from bitlathe._plan.blocks import BlockPlan
 from bitlathe._plan.tables import table_runs
 from bitlathe._plugins.selection import Plugins
+from bitlathe._support import cgroups
 from bitlathe.contracts import LayerSpec, Recipe
 from bitlathe.contracts._panels import find_panels
+from bitlathe.contracts._products import is_mixed
 
 # Measured on Linux: Python with torch and transformers, and what calibrating adds to that.
 _LIBRARIES = 430e6
 _CALIBRATION_LIBRARIES = 140e6
 _FLOAT = 4
 _TABLE_BYTES = 5
+# Attention's scores: as multiplied, as masked, and as weights.
+_SCORE_COPIES, _SCORE_GRADIENTS = 2.5, 2
 # A scale and an offset: as kept, as journaled, and as a trial with its two moments.
 _FLOATS_PER_TUNED_GROUP = 10
 # By the number of streams. Each keeps its embeddings and its state, the reference its output too.
@@ -42,16 +45,45 @@ class Resources:
     """What is free on the accelerator."""
 
 
-def default_memory() -> int:
-    """Half of the free memory, within a container's limit if there is one."""
+def available_memory() -> int:
+    """The free RAM, within the limit of a container or a job if there is one."""
     free = psutil.virtual_memory().available
-    limit = Path("/sys/fs/cgroup/memory.max")
-    if limit.exists() and (text := limit.read_text().strip()).isdigit():
-        free = min(free, int(text) - psutil.Process().memory_info().rss)
-    return max(int(free), 0) // 2
+    if (limit := cgroups.memory_limit()) is not None:
+        free = min(free, limit - psutil.Process().memory_info().rss)
+    return max(int(free), 0)
 
 
-def waiting_width(layers: list[LayerSpec], model: Model, is_mixed: bool = False) -> int:
+def default_memory() -> int:
+    """For activations."""
+    return available_memory() // 2
+
+
+def attention_scores(model: Model, length: int, device: torch.device) -> int:
+    """The floats per token of attention's score matrix, where that is built whole.
+
+    Fused kernels never build it. On CUDA, none takes grouped queries in float32.
+    """
+    config = model.text_config
+    heads = getattr(config, "num_attention_heads", None) or 0
+    is_grouped = (getattr(config, "num_key_value_heads", None) or heads) != heads
+    lacks_kernel = device.type == "mps" or (
+        device.type == "cuda" and is_grouped and not is_mixed(device)
+    )
+    is_built = lacks_kernel or _is_eager(model)
+    return heads * length if is_built and model.layout.attentions else 0
+
+
+def kept_scores(model: Model, length: int, device: torch.device) -> int:
+    """Those that a waiting pass holds: attention that is written out returns its weights."""
+    scores = attention_scores(model, length, device) if _is_eager(model) else 0
+    return scores // 2 if is_mixed(device) else scores
+
+
+def _is_eager(model: Model) -> bool:
+    return bool(model.text_config._attn_implementation == "eager")
+
+
+def waiting_width(layers: list[LayerSpec], model: Model, mixed: bool = False) -> int:
     """The floats per token that a forward pass holds while it waits inside a block.
 
     With mixed precision, all but the residual stream and its norm take half a float.
@@ -61,7 +93,7 @@ def waiting_width(layers: list[LayerSpec], model: Model, is_mixed: bool = False)
     dense = max((layer.shape[1] for layer in layers if not layer.is_expert), default=0)
     routed = max((sum(layer.shape) for layer in layers if layer.is_expert), default=0)
     inside = max(dense, 3 * hidden, routed * experts_per_token)
-    return 2 * hidden + (inside // 2 if is_mixed else inside)
+    return 2 * hidden + (inside // 2 if mixed else inside)
 
 
 def stored_bytes(recipe: Recipe, model: Model, streams: int, backward_sequences: int) -> int:
@@ -109,6 +141,14 @@ class BlockNeeds:
     """For a forward pass that waits in the block."""
     has_stages: bool
     """Whether any pass does wait."""
+    scores_in_flight: int
+    """Per token, while attention is computed."""
+    scores_kept: int
+    """The part of `per_token` that is scores."""
+
+    def in_flight(self, copies: float) -> int:
+        """Per token, for a batch that is being computed and holds so many copies of its states."""
+        return int(copies * (self.per_token - self.scores_kept)) + self.scores_in_flight
 
 
 def block_needs(
@@ -118,9 +158,9 @@ def block_needs(
     streams: int,
     batch_tokens: int,
     device: torch.device,
-    is_mixed: bool = False,
+    length: int,
 ) -> Iterator[BlockNeeds]:
-    """For each kind of block."""
+    """For each kind of block, with sequences of `length` tokens."""
     for block in {tuple(spec.shape for spec in own.schemes): own for own in blocks}.values():
         layers = list(block.schemes)
         sizes = [layer.size for layer in layers] or [0]
@@ -146,9 +186,15 @@ def block_needs(
         # Tuning keeps the experts joined, and stacked for the backward pass.
         own += 2 * _FLOAT * sum(joined) * any(tunes)
         rounds_inputs = any(scheme.inputs for scheme in block.schemes.values())
-        width = waiting_width(layers, model, is_mixed) * (2 if rounds_inputs else 1)
+        width = waiting_width(layers, model, is_mixed(device)) * (2 if rounds_inputs else 1)
         working = max(own, 2 * _FLOAT * max(sizes + joined))
-        yield BlockNeeds(weights, working, _FLOAT * width, has_stages=not all(tunes))
+        scores = 0 if block.is_table else attention_scores(model, length, device)
+        kept = min(scores, kept_scores(model, length, device))
+        # A backward pass keeps some copies of the scores, and makes as many of their gradients.
+        passing = _FLOAT * scores * (_SCORE_COPIES + _SCORE_GRADIENTS * any(tunes))
+        yield BlockNeeds(
+            weights, working, _FLOAT * (width + kept), not all(tunes), int(passing), _FLOAT * kept
+        )
 
 
 def _own_bytes(
@@ -177,9 +223,10 @@ def estimate_peak(
     tokens = length * (recipe.nsamples or 0)
     batch_tokens = length * (recipe.batch_size or 0)
     peaks = [outside_bytes(model) + min(stored / 2, memory)] if streams else []
-    for needs in block_needs(blocks, model, plugins, streams, batch_tokens, torch.device("cpu")):
+    cpu = torch.device("cpu")
+    for needs in block_needs(blocks, model, plugins, streams, batch_tokens, cpu, length):
         activations = min(stored + streams * tokens * needs.per_token, memory)
         peaks.append(
-            needs.weights + activations + needs.working + 2 * batch_tokens * needs.per_token
+            needs.weights + activations + needs.working + batch_tokens * needs.in_flight(2)
         )
     return int(_LIBRARIES + _CALIBRATION_LIBRARIES * bool(streams) + max(peaks))

@@ -49,6 +49,7 @@ def make_schedule(
 ) -> Schedule:
     if model.layout.task:
         _require_no_next_token(request, plugins)
+        request = request.for_task(model.layout.task)
     recipe, notes = request.recipe, [*request.notes, *_remarks(request, model, plugins)]
     if request.needs_data:
         recipe, sizing = size_calibration(request, model, resources)
@@ -121,16 +122,17 @@ def _schedule(
     peak = memory.estimate_peak(recipe, model, blocks, plugins, streams, stored, resources.memory)
     may_shrink = request.recipe.batch_size is None
     use = fit_device(recipe, model, blocks, plugins, streams, stored, resources, may_shrink)
-    notes = [*first.plan.notes, *_device_notes(recipe, use, resources)]
     on_disk = memory.output_hessian_bytes(blocks) if request.weighs_outputs else 0
     device_peak = use.peak
     if plugins.steps_with(hooks.bitlathe_tune_model):
         on_disk += memory.unpacked_bytes(model, blocks)
+    if walks_back or plugins.steps_with(hooks.bitlathe_tune_model):
         at_head = memory.head_gradient_bytes(recipe, model)
         if resources.device.type == "cpu":
             peak = max(peak, memory.with_libraries(at_head))
         else:
             device_peak = max(device_peak, at_head)
+    notes = [*first.plan.notes, *_device_notes(recipe, replace(use, peak=device_peak), resources)]
     formats = able_formats(plan, request.catalog)
     alternatives = {name: grid_limits([able], model.dtype) for name, able in formats.items()}
     return Schedule(
@@ -165,7 +167,7 @@ def _device_notes(recipe: Recipe, use: DeviceUse, resources: Resources) -> list[
     if use.peak > resources.device_memory:
         free = filesize.decimal(resources.device_memory)
         notes.append(
-            f"One block is likely to need more than the {free} that are free on "
+            f"The run is likely to need more than the {free} that are free on "
             f"{resources.device}: lower --seqlen, or use --algo rtn or a larger card."
         )
     return notes

@@ -20,6 +20,11 @@ _REQUIRED_HOOKS = {
     "packer": ["write_config", "read_config", "describe_tensors", "pack", "unpack"],
     "allocator": ["measure_block", "allocate"],
 }
+# How the allocators of CPUs, CUDA and ROCm, their matrix libraries, Metal and XPUs say it.
+_OUT_OF_MEMORY = (
+    *("out of memory", "allocate memory", "not enough memory", "_alloc_failed", "bad_alloc"),
+    *("invalid buffer size", "insufficient memory", "out_of_device_memory", "out_of_host_memory"),
+)
 
 
 class Plugins:
@@ -49,7 +54,7 @@ class Plugins:
         try:
             if isinstance(source, Plugin):
                 instance = pkgutil.resolve_name(source.manifest.implementation)(options)
-                for hook in _REQUIRED_HOOKS.get(source.kind, []):
+                for hook in _required_hooks(source):
                     if not hasattr(instance, f"bitlathe_{hook}"):
                         raise TypeError(f"it does not implement bitlathe_{hook}")
                 if source.kind == "step":
@@ -108,6 +113,13 @@ class Plugins:
         return next(filter(None, owners), "plugin")
 
 
+def _required_hooks(plugin: Plugin) -> list[str]:
+    required = _REQUIRED_HOOKS.get(plugin.kind, [])
+    if plugin.kind == "packer" and plugin.manifest.container:
+        return [*required, "write_container", "open_container"]
+    return required
+
+
 def _check_step(step: object, calibration: str) -> None:
     calibrated = "rescale_block", "clip_block", "tune_model"
     needs_data = any(hasattr(step, f"bitlathe_{hook}") for hook in calibrated)
@@ -135,8 +147,7 @@ def always_on(catalog: Catalog, kinds: Iterable[str], disabled: Sequence[str]) -
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    text = str(error).lower()
-    refused = "out of memory" in text or "allocate memory" in text
+    refused = any(words in str(error).lower() for words in _OUT_OF_MEMORY)
     return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and refused)
 
 

@@ -2,14 +2,14 @@
 
 from bitlathe.contracts._bitstream import pack_bits, unpack_bits
 from bitlathe.contracts._block import Block, Layer, Sample, Stage, Statistics
-from bitlathe.contracts._data import DataSource, Prediction, Row
+from bitlathe.contracts._data import DataSource, Measure, Prediction, Row
 from bitlathe.contracts._forks import is_forked
 from bitlathe.contracts._layout import Change, LayerCall, LayerSpec, Layout, Link, Slot, Task
 from bitlathe.contracts._limits import GridLimits
 from bitlathe.contracts._network import Floats, Network
 from bitlathe.contracts._panels import Panel
 from bitlathe.contracts._plan import Choice, Plan, PlannedLayer, Runtime
-from bitlathe.contracts._products import operand, product
+from bitlathe.contracts._products import has_bfloat16, operand, product
 from bitlathe.contracts._recipe import Dialect, LinkRule, Method, Reading, Recipe, Rule, Step
 from bitlathe.contracts._results import Quality, Result, Verification
 from bitlathe.contracts._rotations import Rotation, hadamard
@@ -41,6 +41,7 @@ __all__ = [
     "Layout",
     "Link",
     "LinkRule",
+    "Measure",
     "Method",
     "Network",
     "Panel",
@@ -68,6 +69,7 @@ __all__ = [
     "TensorSpec",
     "Verification",
     "hadamard",
+    "has_bfloat16",
     "is_forked",
     "nearest_level",
     "operand",

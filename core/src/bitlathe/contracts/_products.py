@@ -13,15 +13,24 @@ _ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(
 _ONEDNN_LEAST_WORK = 1 << 24
 
 
-def has_bfloat16() -> bool:
-    """Whether the CUDA card multiplies it. A T4 and a V100 do not."""
-    return torch.cuda.is_bf16_supported(including_emulation=False)
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the device multiplies it natively. A T4, a V100 and most CPUs only emulate it."""
+    if device.type == "cpu":
+        features = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+        return any(features.get(name) for name in ("avx512_bf16", "amx_bf16"))
+    if device.type == "cuda" and not torch.version.hip:
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return True
 
 
-def cpu_has_bfloat16() -> bool:
-    """Whether the CPU multiplies it natively. Elsewhere it is emulated, and slower than float32."""
-    features = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
-    return any(features.get(name) for name in ("avx512_bf16", "amx_bf16"))
+def is_mixed(device: torch.device) -> bool:
+    """Whether a model's products are bfloat16 there by default."""
+    return device.type == "cuda" and has_bfloat16(device)
+
+
+def _has_wide_sums(tensor: Tensor) -> bool:
+    """Whether a product of 16-bit operands can come back in float32. ROCm's cannot."""
+    return tensor.is_cuda and not torch.version.hip
 
 
 def product(left: Tensor, right: Tensor, add_to: Tensor | None = None) -> Tensor:
@@ -30,7 +39,7 @@ def product(left: Tensor, right: Tensor, add_to: Tensor | None = None) -> Tensor
     With `add_to`, a matrix is added to that one in place. On CUDA, two 16-bit operands are
     multiplied on the tensor cores.
     """
-    if left.is_cuda and left.dtype == right.dtype != torch.float32:
+    if _has_wide_sums(left) and left.dtype == right.dtype != torch.float32:
         multiply = torch.mm if left.ndim == 2 else torch.bmm
         result = multiply(left, right.mT, out_dtype=torch.float32)
     elif _suits_onednn(left := left.float(), right := right.float()):
@@ -48,7 +57,7 @@ def operand(matrix: Tensor) -> Tensor:
     It may gain columns of zeros, so both sides of a product must come from here.
     """
     # Cards without bfloat16 keep float32, as sums of squares would overflow float16.
-    is_narrow = matrix.is_cuda and has_bfloat16()
+    is_narrow = _has_wide_sums(matrix) and has_bfloat16(matrix.device)
     if not (is_narrow or (matrix.is_cpu and _ONEDNN)):
         return matrix
     # The zeros add nothing, and spare the product a new shape for every expert.

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from bitlathe.contracts import Block, LayerSpec, Panel, QuantizedWeight
+from bitlathe.contracts import Block, LayerSpec, Panel, QuantizedWeight, has_bfloat16
 from bitlathe.hooks import hookimpl
 from bitlathe_autoround import AutoRoundOptions
 from bitlathe_autoround._loss import FEWEST_TOKENS, BlockLoss, Score
@@ -119,13 +119,7 @@ class AutoRound:
         return rate, options.minmax_lr or clip_rate
 
     def _mixed_precision(self, block: Block) -> bool:
-        if block.device.type == "cpu":
-            features = (
-                torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
-            )
-            native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16"))
-        else:
-            native = block.device.type != "cuda" or torch.cuda.is_bf16_supported(False)
+        native = has_bfloat16(block.device)
         if self.options.amp and not native:
             block.note("this device has no bfloat16 units, so tuning ran in float32")
         return native and self.options.amp is not False
