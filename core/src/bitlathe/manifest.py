@@ -283,6 +283,8 @@ class StepManifest(Manifest):
     """If given, `--algo` takes this step's name, and means the step before that algorithm."""
     keeps_aside: float = 0.0
     """The share of the calibration sequences that only `tune_model` may see, to test itself on."""
+    changes_output: bool = False
+    """Whether its rewriting is meant to change what the model computes. If not, that is proved."""
 
 
 @dataclass(frozen=True, kw_only=True)

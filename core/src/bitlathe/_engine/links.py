@@ -48,8 +48,10 @@ class Probe:
 
     def is_unchanged(self, parameters: Mapping[str, Tensor]) -> bool:
         errors = (self._output(parameters, None) - self._expected).norm(dim=-1)
-        # Rounding may tip a router's near tie for a few tokens.
-        return float((errors <= self._allowed).float().mean()) > 0.95
+        # Rounding may tip a router's near tie for a few tokens. But a sequence's first token has
+        # the largest activations, and all later ones lean on it.
+        is_close = errors <= self._allowed
+        return float(is_close.float().mean()) > 0.95 and bool(is_close[..., 0].all())
 
     def _output(self, parameters: Mapping[str, Tensor], listener: Any) -> Tensor:
         visit = self._visit

@@ -10,7 +10,7 @@ from bitlathe import hooks
 from bitlathe._engine.block import LoadedBlock
 from bitlathe._engine.links import Probe
 from bitlathe._engine.network import Visit
-from bitlathe._model.folding import Rescaling, fold, storable
+from bitlathe._model.folding import Rescaling, fold, storable, touched
 from bitlathe._plan.blocks import BlockPlan
 from bitlathe._plugins.selection import Plugins
 from bitlathe._support.tensors import is_finite
@@ -34,14 +34,19 @@ def rescale(
                 block.note(f"no link was found, so the {title} has no effect")
             for pattern in link_filter.idle(plan.name, block.all_links()):
                 block.note(f"the mapping of {pattern} would change the output, so it is left out")
-            fault = _fault(chosen, block)
+            fault, offered = _fault(chosen, block), block.links()
             notes |= block.all_notes()
-        if not fault:
-            own = [(link, _foldable(visit, link, scales)) for link, scales in chosen.items()]
-            fault = None if _fold_and_check(visit, own) else "its scales change the output"
-            rescalings += own
         if fault:
             raise PluginError(f"The {title} failed in {plan.name}: {fault}.")
+        own = [(link, _foldable(visit, link, scales)) for link, scales in chosen.items()]
+        sound, unsound = _sort_out(visit, own)
+        if any(link not in offered for link in unsound):
+            raise PluginError(f"The {title} failed in {plan.name}: its scales change the output.")
+        for link in unsound:
+            message = f"the scales of the {title} would change the output, so they are left out"
+            notes.setdefault(message, []).extend(link.consumers)
+        fold(visit.runner.parameters, visit.runner.layout, sound)
+        rescalings += sound
     return rescalings, notes
 
 
@@ -75,9 +80,29 @@ def _fault(chosen: Mapping[Link, Any], block: LoadedBlock) -> str | None:
     return None
 
 
-def _fold_and_check(visit: Visit, rescalings: list[Rescaling]) -> bool:
+def _sort_out(visit: Visit, rescalings: list[Rescaling]) -> tuple[list[Rescaling], list[Link]]:
+    """Those that leave the block's output as it is, and the links of the others.
+
+    A link holds for the mild scales that it was found with. Larger ones may reach a clamp.
+    """
     if not rescalings:
-        return True
+        return [], []
+    runner = visit.runner
     probes = [Probe(visit, index) for index in visit.streams[0].waiting_at(visit.name)[:1]]
-    fold(visit.runner.parameters, visit.runner.layout, rescalings)
-    return all(visit.world.gather(all(probe.is_unchanged({}) for probe in probes)))
+
+    def holds(tried: list[Rescaling]) -> bool:
+        names = touched(runner.layout, [link for link, _ in tried])
+        copies = {name: runner.parameters[name].clone() for name in names}
+        fold(copies, runner.layout, tried)
+        return all(visit.world.gather(all(probe.is_unchanged(copies) for probe in probes)))
+
+    if holds(rescalings):
+        return rescalings, []
+    sound: list[Rescaling] = []
+    unsound: list[Link] = []
+    for link, scales in rescalings:
+        if holds([*sound, (link, scales)]):
+            sound.append((link, scales))
+        else:
+            unsound.append(link)
+    return sound, unsound

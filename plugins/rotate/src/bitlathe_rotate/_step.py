@@ -62,7 +62,7 @@ class Rotate:
                 raise RecipeError("The step rotate finds no head of values that it can rotate.")
             self._notes.append(
                 f"The step rotate leaves the values of {left:d} attention modules as they are, "
-                "since a gate or the like follows them."
+                "since a gate, a clamp or the like follows them."
             )
         if self._online and any(layer.is_expert for layer in layout.layers.values()):
             self._notes.append("No runtime rotates beside an expert, so the experts are left out.")

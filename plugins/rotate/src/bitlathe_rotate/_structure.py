@@ -10,6 +10,8 @@ from bitlathe_rotate._orthogonal import Orthogonal
 from bitlathe_rotate._probe import Probe, Trace
 
 _TOLERANCE = 1e-3
+# Values are tried at this size, so that any clamp which a real model's can reach will show.
+_HUGE = 2.0**16
 
 
 class Obstacle(Exception):
@@ -107,10 +109,15 @@ def find_value_heads(layout: Layout, probe: Probe) -> list[ValueHeads]:
     def rotate_values(name: str, output: Tensor) -> Tensor:
         if not (guess := by_producer.get(name)):
             return output
-        return output.index_copy(-1, guess.rows, rotations[guess.size](output[..., guess.rows]))
+        rotated = _HUGE * rotations[guess.size](output[..., guess.rows])
+        return output.index_copy(-1, guess.rows, rotated)
 
     plain, rotated = probe.run().inputs, probe.run(rotate_values).inputs
-    return [g for g in guesses if _agree(rotated[g.consumer], rotations[g.size](plain[g.consumer]))]
+    return [
+        guess
+        for guess in guesses
+        if _agree(rotated[guess.consumer] / _HUGE, rotations[guess.size](plain[guess.consumer]))
+    ]
 
 
 @torch.enable_grad()
