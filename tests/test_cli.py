@@ -219,3 +219,28 @@ def test_the_plan_names_the_data_and_checks_it(llama, tmp_path):
 )
 def test_advice_on_an_unknown_plugin(flag, name, advice, llama):
     assert cli("plan", llama, flag, name).stderr.endswith(f").{advice}\n")
+
+
+@pytest.mark.parametrize("flag", ["--scheme", "--bits", "--format", "--output"])
+def test_a_flag_with_one_value_is_refused_twice(flag, llama, tmp_path):
+    done = cli("quantize", llama, "-o", tmp_path / "out", flag, "4", flag, "8")
+    assert done.exit_code == 2 and "given twice" in " ".join(done.stderr.replace("│", "").split())
+
+
+@pytest.mark.parametrize(
+    ("platform", "folder", "word"),
+    [
+        ("linux", "my out", "'my out/model.gguf'"),
+        ("win32", r"C:\models\out", r"C:\models\out/model.gguf"),
+        ("win32", r"C:\R&D\my out", r'"C:\R&D\my out/model.gguf"'),
+    ],
+)
+def test_a_usage_line_quotes_a_path_as_the_systems_shell_does(platform, folder, word, monkeypatch):
+    monkeypatch.setattr(sys, "platform", platform)
+    runtime = bitlathe.contracts.Runtime("Some", None, "run {shell_folder}/model.gguf {{}}")
+    assert runtime.usage_for(folder) == f"run {word} {{}}"
+
+
+def test_the_summary_gives_a_containers_real_size(llama, run):
+    result = run(llama, format="gguf")
+    assert result.plan.output_bytes == (result.output / "model.gguf").stat().st_size

@@ -10,11 +10,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import urlparse
 
+import httpx2
 import huggingface_hub
 import pytest
 import tenacity
 from huggingface_hub import constants
-from outputs import Recorder, files
+from outputs import files
 
 import bitlathe
 from bitlathe.errors import ModelError
@@ -110,6 +111,32 @@ def test_a_header_read_is_retried(status, hub):
     assert not hub.failures["header"]
 
 
+def test_a_slow_header_is_asked_for_again(hub, monkeypatch):
+    read, failures = huggingface_hub.parse_safetensors_file_metadata, [httpx2.ReadTimeout("slow")]
+
+    def slow_at_first(*words, **options):
+        if failures:
+            raise failures.pop()
+        return read(*words, **options)
+
+    monkeypatch.setattr(huggingface_hub, "parse_safetensors_file_metadata", slow_at_first)
+    assert bitlathe.plan(REPO).quantized and not failures
+
+
+def test_a_repositorys_other_code_is_not_copied(hub, run):
+    settings = json.loads(hub.contents["tokenizer_config.json"])
+    settings["auto_map"] = {"AutoProcessor": "own.Processor"}
+    hub.contents["tokenizer_config.json"] = json.dumps(settings).encode()
+    hub.contents |= {"own.py": b"from .helper import a", "helper.py": b"", "train.py": b""}
+    assert {name for name in files(run(REPO).output) if ".py" in name} == {"own.py", "helper.py"}
+
+
+def test_a_head_that_differs_from_its_tie_is_found_after_the_download(hub, run):
+    config = json.loads(hub.contents["config.json"]) | {"tie_word_embeddings": True}
+    hub.contents["config.json"] = json.dumps(config).encode()
+    assert not run(REPO, format="gguf").plan.layout.is_tied
+
+
 def test_a_failed_listing_never_costs_the_tokenizer(hub, run, tmp_path, monkeypatch):
     complete = files(run(REPO).output)
     older = tmp_path / "cache-without-listings"
@@ -133,8 +160,7 @@ def test_offline_needs_only_what_the_model_needs(hub, run, monkeypatch):
     assert files(run(REPO).output) == complete
 
     (hub.snapshot / "LICENSE").unlink()
-    run(REPO, listeners=[heard := Recorder()])
-    assert "Left out, as they cannot be read: LICENSE." in heard.notices
+    assert "Left out, as they cannot be read: LICENSE." in run(REPO).plan.notes
     (hub.snapshot / "chat_template.jinja").unlink()
     with pytest.raises(ModelError, match="not wholly in the cache"):
         run(REPO)

@@ -10,7 +10,7 @@ from outputs import Recorder, edit_json, files
 from readers import ROOT
 
 import bitlathe
-from bitlathe.errors import DataError
+from bitlathe.errors import DataError, OutputError
 
 GPTQ_CONFIG = json.dumps({"quant_method": "gptq", "bits": 4, "group_size": 32})
 BRIEF = {"nsamples": 2, "seqlen": 32}
@@ -84,19 +84,48 @@ def test_an_output_of_the_first_release_is_replaced(llama, run, tmp_path):
     assert kept(output).keys() == {"README.md", "bitlathe.json"}
 
 
-def test_only_what_the_model_needs_is_copied(own_llama, run):
-    private = ["data/customers.csv", "notes.txt", "train.py", "trainer_state.json", "x/README.md"]
-    texts = {"own_tokenizer.py": "from .helper import a", "helper.py": "", "LICENSE.txt": ""}
+def test_only_what_the_model_needs_is_copied(own_llama, run, tmp_path):
+    private = [
+        *("1_old_run/config.json", "README_internal_notes.txt", "chat_template.py"),
+        *("data/customers.csv", "data_preprocessing_v2.py", "license_keys.txt"),
+        *("modeling_notes.py", "my_processor_config.json", "notes.txt"),
+        *("notice_to_customers.csv", "optimizer.safetensors", "templates/letter.jinja"),
+        *("tokenizer.model.bak", "train.py", "trainer_state.json", "x/README.md"),
+    ]
+    texts = {"own_tokenizer.py": "from .helper import a", "helper.py": ""}
+    texts |= dict.fromkeys(["LICENSE.txt", "LICENSE-APACHE-2.0", "NOTICE", "USE_POLICY.md"], "")
     for name, text in (dict.fromkeys(private, "") | texts).items():
         (own_llama / name).parent.mkdir(exist_ok=True)
         (own_llama / name).write_text(text)
     classes = {"AutoTokenizer": ["own_tokenizer.Own", None]}
     edit_json(own_llama / "tokenizer_config.json", lambda config: config.update(auto_map=classes))
     result = run(own_llama)
-    written = files(result.output)
-    assert texts.keys() <= written.keys() and not written.keys() & private
+    first = files(result.output)
+    for name in private:
+        (result.output / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(own_llama / name, result.output / name)
+    converted = bitlathe.convert(result.output, tmp_path / "other", format="auto_gptq", quiet=True)
+    for written in (first, files(converted.output)):
+        assert texts.keys() <= written.keys() and not written.keys() & private
     assert f"does not need them: {', '.join(private)}." in " ".join(result.plan.notes)
-    assert not any(b"customers" in path.read_bytes() for path in result.output.iterdir())
+    assert not any(b"customers" in path.read_bytes() for path in converted.output.iterdir())
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("adapter_config.json", "adapter_model.safetensors", "added_tokens.json"),
+        *("pytorch_model.bin", "additional_chat_templates/tool_use.jinja", "modules.json"),
+    ],
+)
+def test_what_a_loader_would_take_for_the_models_is_in_the_way(name, llama, run, tmp_path):
+    (path := tmp_path / "out" / name).parent.mkdir(parents=True)
+    path.write_text("mine")
+    with pytest.raises(OutputError, match=f"already holds {name}"):
+        run(llama, tmp_path / "out")
+    run(llama, tmp_path / "out", overwrite=True)
+    assert not path.exists()
+    assert (tmp_path / "out/.bitlathe-kept/1" / name).read_text() == "mine"
 
 
 @pytest.mark.parametrize("format", ["auto_round", "gguf"])

@@ -97,7 +97,7 @@ def bitlathe_predict(
 ) -> Iterable[Prediction]:
     """For a `Task`: what to score, from each pass's arguments and its logits or last states.
 
-    `folder` holds the source's side files.
+    `folder` holds the side files of the model that ran.
     """
 
 

@@ -16,6 +16,7 @@ from bitlathe._model.activations import as_a_runtime
 from bitlathe._model.files import Access, Location, ModelFiles
 from bitlathe._model.model import Model
 from bitlathe._model.skeleton import build_skeleton
+from bitlathe._model.untying import untied_if_apart
 from bitlathe._plan.contents import PackedLayer
 from bitlathe._plan.schemes import declare_schemes
 from bitlathe._plan.sites import list_sites
@@ -84,7 +85,8 @@ class Checkpoint:
         stored_packed = self._open_weights(reading, skeleton)
 
         stored = _WithStandIns(self.files, stored_packed)
-        self.model = Model(self.files, stored, skeleton, self.plugins)
+        model = Model(self.files, stored, skeleton, self.plugins)
+        self.model = untied_if_apart(model, self.plugins, runnable)
         self.model.layout.rotations = _rotations(reading, self.model.layout)
         names, capabilities = self._stored_names(), packer.capabilities({})
         draft = Plan(

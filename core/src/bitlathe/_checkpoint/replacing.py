@@ -8,13 +8,15 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from bitlathe._model.files import INDEX_FILE, SINGLE_FILE, list_folder
+from bitlathe._model.files import ADAPTER_FILE, INDEX_FILE, SINGLE_FILE, list_folder
+from bitlathe._model.side_files import is_read_by_loaders
 from bitlathe._recipe.record import RECORD_FILE, Record, read_record
 from bitlathe._support.text import some
 from bitlathe.errors import BitlatheError
 
 KEPT_FOLDER = ".bitlathe-kept"
 _WEIGHT_FILES = (SINGLE_FILE, INDEX_FILE, "model-[0-9]*-of-[0-9]*.safetensors")
+_ANY_WEIGHTS = ("*.safetensors", INDEX_FILE, "pytorch_model*.bin*", "adapter_model.bin")
 
 
 def with_digests(record: Record, folder: Path, timed_files: Collection[str]) -> Record:
@@ -25,7 +27,13 @@ def with_digests(record: Record, folder: Path, timed_files: Collection[str]) -> 
     return record.model_copy(update={"digests": {**digests, RECORD_FILE: _own_digest(record)}})
 
 
-def is_weight_file(name: str) -> bool:
+def is_in_the_way(name: str, config_files: Collection[str]) -> bool:
+    """Whether a loader would take this file for a part of the checkpoint beside it."""
+    is_weights = "/" not in name and any(fnmatchcase(name, pattern) for pattern in _ANY_WEIGHTS)
+    return is_weights or name in (ADAPTER_FILE, *config_files) or is_read_by_loaders(name)
+
+
+def _is_weight_file(name: str) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in _WEIGHT_FILES)
 
 
@@ -74,7 +82,7 @@ def plan_clearing(
     for name in list_folder(folder):
         is_input = (folder / name).resolve() in protected
         was_ours = record is not None and _was_written(record, name)
-        misleads = is_weight_file(name) or name in config_files
+        misleads = is_in_the_way(name, config_files)
         if record and was_ours and not is_input and _is_unchanged(record, folder, name):
             clearing.deleted.append(name)
         elif name in arriving or (misleads and not is_input):
@@ -87,7 +95,7 @@ def plan_clearing(
 def _was_written(record: Record, name: str) -> bool:
     if name in record.files or name in record.digests:
         return True
-    return not record.digests and is_weight_file(name)
+    return not record.digests and _is_weight_file(name)
 
 
 def _is_unchanged(record: Record, folder: Path, name: str) -> bool:

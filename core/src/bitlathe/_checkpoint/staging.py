@@ -82,8 +82,8 @@ class Staging:
         sources = self._model.layout.sources
         return {name: self.shards.read(sources[name][0]) for name in self._model.vectors(unit)}
 
-    def fill(self, side_files: Collection[str], record: Record) -> None:
-        """Add everything but the weights."""
+    def fill(self, side_files: Collection[str], mended: Mapping[str, Any], record: Record) -> None:
+        """Add everything but the weights. `mended` are JSON documents, by their files' names."""
         files, target = self._model.files, self.target
         self.folder.mkdir(parents=True, exist_ok=True)
         if container := target.container:
@@ -94,6 +94,8 @@ class Staging:
                 path=self.folder / container,
             )
         copy_files(files.folder, side_files, self.folder)
+        for name, document in mended.items():
+            write_json(self.folder / name, document)
         for name in target.packer.manifest.config_files:
             write_json(self.folder / name, target.config)
         self.write_record(record)
@@ -126,7 +128,7 @@ class Staging:
         for start, piece in in_pieces(self._model.stored.read, key):
             if key not in self._unused:
                 require_finite(piece, f"The tensor {key} of {self._model.files.name}")
-            self.shards.write(key, piece, start)
+            self.shards.write(key, piece.to(self._specs[key].dtype), start)
 
 
 def _without_paths(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -18,7 +18,8 @@ class Summary:
     blocks: BlockRecord
     """All blocks' records as one."""
     qualities: Mapping[str, Quality] = field(default_factory=dict)
-    """By format."""
+    container_bytes: Mapping[str, int] = field(default_factory=dict)
+    """Both are by format."""
 
     @classmethod
     def of(cls, provenance: Provenance, records: Sequence[BlockRecord]) -> Self:
@@ -57,9 +58,10 @@ class Summary:
         provenance, source = self.provenance, self.provenance.source
         if provenance.is_folder:
             source = next((str(folder.resolve()) for folder in provenance.source_folders()), None)
+        size = self.container_bytes.get(target.packer.name, target.plan.output_bytes)
         return Result(
             output=output / target.subfolder,
-            plan=target.plan,
+            plan=replace(target.plan, output_bytes=size),
             format=target.packer.name,
             source=source,
             base=provenance.base,

@@ -12,13 +12,13 @@ from filelock import FileLock, Timeout
 from pydantic import Field
 
 from bitlathe._checkpoint.folder import sync, write_json
-from bitlathe._checkpoint.replacing import is_weight_file, plan_clearing
+from bitlathe._checkpoint.replacing import is_in_the_way, plan_clearing
 from bitlathe._checkpoint.shards import Shards
 from bitlathe._model.files import WORK_FOLDER, list_folder
 from bitlathe._plan.blocks import BlockRecord
 from bitlathe._recipe.record import Provenance
 from bitlathe._support.text import some
-from bitlathe.contracts import Recipe, Rule
+from bitlathe.contracts import Quality, Recipe, Rule
 from bitlathe.errors import OutputError, RecipeError
 from bitlathe.manifest import Options
 
@@ -43,6 +43,8 @@ class _State(Options):
     allocation: list[Rule] = Field(default_factory=list)
     whole: bool = False
     """Whether the checkpoint is verified, and only the move into place is left."""
+    withheld: dict[str, Quality] = Field(default_factory=dict)
+    """Each format's score, if the whole checkpoint waits because one of them is ruined."""
 
 
 def begun_by_another_release(output: Path) -> Recipe | None:
@@ -82,7 +84,7 @@ class Workspace:
         try:
             self._load_state()
             shutil.rmtree(self.spill, ignore_errors=True)
-            if not self._has_progress:
+            if not self.has_progress:
                 self._clear()
         except BaseException:
             self._lock.release()
@@ -91,10 +93,10 @@ class Workspace:
 
     def __exit__(self, *_: object) -> None:
         shutil.rmtree(self.spill, ignore_errors=True)
-        if not self._has_progress:
+        if not self.has_progress:
             self._clear()
         self._lock.release()
-        if not self._has_progress:
+        if not self.has_progress:
             shutil.rmtree(self.folder, ignore_errors=True)
             if self._made_output:
                 with suppress(OSError):
@@ -105,7 +107,11 @@ class Workspace:
         return self._state is not None and self._state.whole
 
     @property
-    def _has_progress(self) -> bool:
+    def withheld(self) -> Mapping[str, Quality]:
+        return self._state.withheld if self._state else {}
+
+    @property
+    def has_progress(self) -> bool:
         """Whether there is work worth keeping: a finished block, or a budget's measuring."""
         return bool(self.finished or (self._state and self._state.allocation))
 
@@ -115,15 +121,14 @@ class Workspace:
 
     def check_names(self, subfolder: str, names: list[str]) -> None:
         """Refuse to replace anything, unless asked to or finishing our own interrupted move."""
-        if self._overwrite or self.is_whole:
+        if self._overwrite or (self.is_whole and not self.withheld):
             return
         folder = self._output / subfolder
         if (folder / "config.json").exists():
             raise OutputError(f"{folder} already holds a model: pass --overwrite to replace it.")
         taken = {name for name in names if (folder / name).exists()}
-        for name in (path.name for path in folder.glob("*")):
-            if is_weight_file(name) or name in self._config_files:
-                taken.add(name)
+        near = (path.relative_to(folder) for own in ("*", "*/*") for path in folder.glob(own))
+        taken |= {p.as_posix() for p in near if is_in_the_way(p.as_posix(), self._config_files)}
         if taken:
             raise OutputError(
                 f"{folder} already holds {some(sorted(taken))}: pass --overwrite to replace."
@@ -132,7 +137,7 @@ class Workspace:
     def begin(self, recipe: Recipe, provenance: Provenance) -> list[Rule]:
         """Take up the stored state if it belongs to this very run, or else start afresh."""
         state = _State(recipe=recipe, provenance=provenance)
-        if self._state and self._has_progress:
+        if self._state and self.has_progress:
             compared = {"recipe", "provenance"}
             old, new = (s.model_dump(include=compared) for s in (self._state, state))
             if not (changes := list(_differences(old, new))):
@@ -177,16 +182,23 @@ class Workspace:
     def rescalings(self, number: int) -> Path:
         return self._blocks / f"{number:05}-rescalings.pt"
 
+    def withhold(self, qualities: Mapping[str, Quality]) -> None:
+        """Keep a whole checkpoint, so that a later run need only move it into place."""
+        assert self._state
+        for name in list_folder(self.staged):
+            sync(self.staged / name)
+        self._save(self._state.model_copy(update={"whole": True, "withheld": dict(qualities)}))
+
     def publish(self, subfolders: list[str]) -> list[str]:
         """Move the checkpoints into the output, and return notices. Safe to repeat."""
         assert self._state
-        if not self.is_whole:
+        if self.withheld or not self.is_whole:
             for subfolder in subfolders:
                 names = list_folder(self.staged / subfolder)
                 self.check_names(subfolder, names)
                 for name in names:
                     sync(self.staged / subfolder / name)
-            self._save(self._state.model_copy(update={"whole": True}))
+            self._save(self._state.model_copy(update={"whole": True, "withheld": {}}))
         notices = []
         for subfolder in subfolders:
             notices += self._move(self.staged / subfolder, self._output / subfolder)

@@ -13,10 +13,12 @@ import torch
 
 from bitlathe import hooks
 from bitlathe._checkpoint.blocks import StoredBlocks
+from bitlathe._checkpoint.end_tokens import mend_end_tokens
 from bitlathe._checkpoint.folder import check_destination, require_disk_space
 from bitlathe._checkpoint.journal import TuningFile
 from bitlathe._checkpoint.reader import Checkpoint
 from bitlathe._checkpoint.replacing import with_digests
+from bitlathe._checkpoint.ruin import explain_ruin
 from bitlathe._checkpoint.summary import Summary
 from bitlathe._checkpoint.verify import inspect
 from bitlathe._checkpoint.workspace import Workspace
@@ -30,7 +32,7 @@ from bitlathe._recipe.record import RECORD_FILE, Provenance
 from bitlathe._support.clock import Clock
 from bitlathe._support.text import some
 from bitlathe.contracts import Quality, QuantizedWeight, Result, Rule
-from bitlathe.errors import OutputError, PluginError
+from bitlathe.errors import OutputError, PluginError, RecipeError
 
 OnLeader = Callable[[Callable[[], Any]], Any]
 """Runs an action in the one process that may touch the disk, and gives all of them its result."""
@@ -44,6 +46,8 @@ class Destination:
     overwrite: bool
     inputs: Sequence[Path] = ()
     """The user's files that the run reads, and so must never delete."""
+    force: bool = False
+    """Whether even a ruined result is published."""
 
 
 class Writer:
@@ -58,6 +62,7 @@ class Writer:
     ) -> None:
         self._folder, self._model, self._targets = destination.folder, model, targets
         self._on_leader, self._plugins = on_leader, targets[0].plugins
+        self._force, self._mended = destination.force, mend_end_tokens(model)
         self._units = [unit for unit in targets[0].units if unit]
         catalog = Catalog()
         configs = {name for p in catalog.working("packer") for name in p.manifest.config_files}
@@ -102,6 +107,9 @@ class Writer:
                 "match an unbroken run byte for byte."
             )
         return allocation
+
+    def is_resuming(self) -> bool:
+        return bool(self._on_leader(lambda: self._workspace.has_progress))
 
     def lay_out(self, targets: Sequence[Target], allocation: list[Rule]) -> None:
         """Create the files for the final schemes."""
@@ -185,18 +193,10 @@ class Writer:
             self._workspace.check_names(target.subfolder, self._file_names(target))
 
     def _announce(self) -> None:
-        files = self._model.files
-        told = len(files.notes)
-        files.download(weights=False)
-        notes = files.notes[told:]
-        for target in self._targets:
-            # A packer can judge a Hub model's tokenizer only now.
-            remarks = target.plugins.call(hooks.bitlathe_remark, plan=target.plan) or []
-            notes += [remark for remark in remarks if remark not in target.plan.notes]
         for target in self._targets:
             target.plugins.collect(hooks.bitlathe_run_started, plan=target.plan)
-        for note in notes:
-            self._plugins.notice(note)
+        for notice in self._mended.notices:
+            self._plugins.notice(notice)
 
     def _announce_resumed(self, before: str | None) -> None:
         while self._unannounced and self._unannounced[0] != before:
@@ -232,11 +232,31 @@ class Writer:
         finished = self._workspace.finished
         records = [finished[unit] for unit in self._units if unit in finished]
         summary = Summary.of(self._provenance, records).plus(seconds)
-        if not self._workspace.is_whole:
-            summary = self._let_listeners_add(self._fill_and_verify(summary), score)
+        if self._workspace.is_whole:
+            summary = replace(self._measured(summary), qualities=self._workspace.withheld)
+        else:
+            summary = self._let_listeners_add(self._measured(self._fill_and_verify(summary)), score)
+        if not self._force:
+            self._withhold_ruin(summary)
         for notice in self._workspace.publish([target.subfolder for target in self._targets]):
             self._plugins.notice(notice)
         return summary
+
+    def _measured(self, summary: Summary) -> Summary:
+        """With each container's real size, which a plan can only estimate."""
+        stagings = [own for own in self._blocks.stagings if own.target.container]
+        paths = {own.target.packer.name: own.folder / str(own.target.container) for own in stagings}
+        sizes = {name: path.stat().st_size for name, path in paths.items() if path.exists()}
+        return replace(summary, container_bytes=sizes)
+
+    def _withhold_ruin(self, summary: Summary) -> None:
+        for target in self._targets:
+            if cause := explain_ruin(summary.result(target, self._folder)):
+                self._workspace.withhold(summary.qualities)
+                raise RecipeError(
+                    f"The result is ruined, so it is not published. {cause} Other settings need "
+                    "--overwrite. The same command with --force publishes this one as it is."
+                )
 
     def _fill_and_verify(self, summary: Summary) -> Summary:
         clock = Clock()
@@ -248,7 +268,8 @@ class Writer:
         self._remember_places()
         for staging in self._blocks.stagings:
             target = staging.target
-            staging.fill(self._side_files(), summary.record(target, self._file_names(target)))
+            record = summary.record(target, self._file_names(target))
+            staging.fill(self._side_files(), self._mended.documents, record)
             # Each layer was unpacked as it was written. A container has been written since.
             staged = Checkpoint(staging.folder, self._model.files.access, runnable=False)
             if problems := inspect(staged, is_round_tripped=not target.container).problems:
@@ -294,7 +315,8 @@ class Writer:
     def _file_names(self, target: Target) -> list[str]:
         manifest = target.packer.manifest
         own = [*manifest.config_files, *manifest.container_files, *filter(None, [target.container])]
-        return [*self._side_files(), *self._added, *own, RECORD_FILE, "config.json"]
+        side = dict.fromkeys([*self._side_files(), *self._mended.documents])
+        return [*side, *self._added, *own, RECORD_FILE, "config.json"]
 
 
 def _start_fetching(weight: QuantizedWeight) -> QuantizedWeight:

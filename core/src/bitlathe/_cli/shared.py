@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -26,10 +27,17 @@ RANK = os.environ.get("RANK", "0") if os.environ.get("WORLD_SIZE", "1") != "1" e
 
 
 class Command(TyperCommand):
-    """Its help gives a switch no type, since a switch takes no value."""
-
     def get_params(self, ctx: Any) -> list[Any]:
+        """Its help gives a switch no type, since a switch takes no value."""
         return _without_switch_types(super().get_params(ctx))
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """A flag that takes one value is refused twice, where the last would win unseen."""
+        *_, given = self.make_parser(ctx).parse_args(list(args))
+        for option, count in Counter[Any](given).items():
+            if count > 1 and not (option.multiple or getattr(option, "is_flag", False)):
+                raise typer.BadParameter("it is given twice, and takes one value", ctx, option)
+        return super().parse_args(ctx, args)
 
 
 class Group(TyperGroup):

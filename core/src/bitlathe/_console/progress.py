@@ -6,6 +6,7 @@ from typing import Self
 
 from rich import progress
 
+from bitlathe._checkpoint.ruin import explain_ruin
 from bitlathe._console import views
 from bitlathe.contracts import Plan, Result
 from bitlathe.hooks import hookimpl
@@ -71,5 +72,7 @@ class Progress:
         self._bar.live.stop()
         views.show_result(result, time.monotonic() - self._started, self._out)
         # Also in a quiet run, and where a script that drops the output still shows it.
-        for warning in filter(None, map(views.ruin_warning, (result, *result.others))):
-            views.console(stderr=True).print(f"\nWARNING: {warning}", style="bold red")
+        for each in (result, *result.others):
+            if cause := explain_ruin(each):
+                warning = f"\nWARNING: THE MODEL IN {each.output} IS RUINED. {cause}"
+                views.console(stderr=True).print(warning, style="bold red")

@@ -2,10 +2,8 @@
 
 import os
 import re
-import shlex
 import sys
 from collections import defaultdict
-from operator import sub
 from typing import Any
 
 from rich import filesize
@@ -15,7 +13,7 @@ from rich.padding import Padding
 from bitlathe._console.scores import in_words
 from bitlathe._support.text import some
 from bitlathe.contracts import DataSource, Plan, Result, Runtime, Verification
-from bitlathe.contracts._results import NOTICEABLE_KL
+from bitlathe.contracts._plan import shell_word
 
 _PIPED_WIDTH = 100
 _OUTCOMES = {True: ("Right", None), False: ("DIFFERS", "red"), None: ("Not checked", "yellow")}
@@ -118,7 +116,7 @@ def show_result(result: Result, seconds: float, out: Console) -> None:
         out.print(f"  {'Score:':<14}{in_words(each.quality)}")
         if own := each.quality and each.quality.on_own_data:
             out.print(f"  {'On your data:':<14}{in_words(own)}")
-        if each.quality and each.quality.kl_divergence >= NOTICEABLE_KL:
+        if each.quality and not each.quality.is_close:
             out.print(f"  {'To do better:':<14}use more bits or smaller groups.")
         for runtime in each.plan.runtimes:
             if not runtime.refusal:
@@ -131,29 +129,7 @@ def show_result(result: Result, seconds: float, out: Console) -> None:
                     f"  {'Do not use:':<14}{runtime.name}: {runtime.refusal}.", style="yellow"
                 )
         source = "" if each.source else " --source MODEL"
-        out.print(f"  {'To score it:':<14}bitlathe eval {shlex.quote(str(each.output))}{source}")
-
-
-def ruin_warning(result: Result) -> str | None:
-    quality = result.quality
-    if not (quality and quality.is_ruined):
-        return None
-    # The damage is where the hidden state's error leaps, and there in the layers that changed most.
-    errors = [0.0, *quality.block_errors.values()]
-    leaps = dict(zip(quality.block_errors, map(sub, errors[1:], errors), strict=False))
-    layers = result.plan.layout.layers
-
-    def blame(name: str) -> float:
-        return result.weight_errors[name] * max(leaps.get(layers[name].block or "", 1), 1e-3)
-
-    worst = sorted(result.weight_errors, key=blame, reverse=True)[:5]
-    named = ", ".join(f"{name} ({result.weight_errors[name]:.0%} off)" for name in worst)
-    return (
-        f"THE MODEL IN {result.output} IS RUINED: it agrees with the source on "
-        f"{quality.top1_agreement:.1%} of the tokens, at a KL divergence of "
-        f"{quality.kl_divergence:.2f}. The worst layers: {named or 'unknown'}. Quantize again "
-        "with more bits or smaller groups, or keep those layers' blocks in float with --ignore."
-    )
+        out.print(f"  {'To score it:':<14}bitlathe eval {shell_word(str(each.output))}{source}")
 
 
 def show_verification(verdict: Verification, out: Console) -> None:

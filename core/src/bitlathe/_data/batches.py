@@ -4,22 +4,19 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import groupby
-from textwrap import shorten
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 
 from bitlathe import hooks
 from bitlathe._data.chats import render_chat
 from bitlathe._data.sources import read_rows
-from bitlathe._model.files import ModelFiles
 from bitlathe._model.model import Model
-from bitlathe._model.skeleton import quiet_transformers
+from bitlathe._model.tokenizer import load_processor, load_tokenizer
 from bitlathe._plugins.selection import Plugins
 from bitlathe.contracts import DataSource, Row
-from bitlathe.errors import DataError, ModelError
+from bitlathe.errors import DataError
 
 Batch = dict[str, Tensor]
 """The keyword arguments of one forward pass."""
@@ -68,7 +65,7 @@ class Encoder:
 
     @cached_property
     def _processor(self) -> Any:
-        return _load("AutoProcessor", self._model.files)
+        return load_processor(self._model.files)
 
     @cached_property
     def _opening(self) -> list[int]:
@@ -146,24 +143,6 @@ class Encoder:
         if encoded is None:
             raise DataError("The data holds images, and no installed adapter reads them.")
         return encoded
-
-
-def load_tokenizer(files: ModelFiles) -> Any:
-    tokenizer = _load("AutoTokenizer", files)
-    if not tokenizer("a", add_special_tokens=False).input_ids:
-        raise ModelError(f"{files.name} has no tokenizer files: add them, or give input_ids rows.")
-    return tokenizer
-
-
-def _load(auto_class: str, files: ModelFiles) -> Any:
-    try:
-        with quiet_transformers():
-            return getattr(transformers, auto_class).from_pretrained(
-                files.folder, trust_remote_code=files.access.trust_remote_code
-            )
-    except Exception as error:
-        what, reason = auto_class.removeprefix("Auto").lower(), shorten(str(error), 300)
-        raise ModelError(f"Cannot load the {what} of {files.name}: {reason}") from error
 
 
 def stack(sequences: list[Batch], batch_size: int) -> list[Batch]:

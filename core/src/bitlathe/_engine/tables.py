@@ -52,7 +52,7 @@ def read_rows(
 ) -> Iterator[dict[str, Tensor]]:
     """Each selection's rows of a table's weight and bias, in float32."""
     names = [slot.parameter for slot in (spec.weight, spec.bias) if slot]
-    wholes = {name: model.read([name], model.stored_dtype(name))[name] for name in names}
+    wholes = {name: model.read([name], model.exact_dtype(name))[name] for name in names}
     for rows in selections:
         yield {name: whole[rows].float() for name, whole in wholes.items()}
 

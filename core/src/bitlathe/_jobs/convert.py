@@ -64,7 +64,7 @@ def convert(
     limits = grid_limits([p.capabilities(options) for p in packers], checkpoint.model.dtype)
 
     stored = {layer.spec: layer for layer in checkpoint.packed}
-    writer = Writer(destination, checkpoint.model, targets)
+    writer = Writer(replace(destination, force=settings.force), checkpoint.model, targets)
     with explained_failures(destination.folder), writer:
         writer.require_space()
         writer.begin(provenance)
@@ -84,9 +84,8 @@ def convert(
                 spec_on_disk = targets[0].units[block.name].tensors[name]
                 result.ranges[name] = checkpoint.files.read(name).to(spec_on_disk.dtype)
             writer.add(result)
-        converted = writer.publish(
-            clock.seconds, RunScorer(plugins, checkpoint.files.access, plan.device)
-        )
+        scorer = RunScorer(plugins, checkpoint.files.access, plan.device, converted_from=location)
+        converted = writer.publish(clock.seconds, scorer)
     if errors := converted.weight_errors.values():
         plugins.notice(f"No layer changed by more than {max(errors):.2%} of its norm.")
     return converted

@@ -6,13 +6,13 @@ from typing import Any
 from bitlathe._checkpoint.load import fill, materialize
 from bitlathe._checkpoint.lone_file import LoneFile
 from bitlathe._checkpoint.verify import open_to_run
-from bitlathe._data.batches import load_tokenizer
 from bitlathe._data.chats import render_chat
 from bitlathe._engine.device import choose_device
 from bitlathe._jobs.evaluate import open_source
 from bitlathe._model.files import Access
 from bitlathe._model.model import Model
 from bitlathe._model.skeleton import build_skeleton, quiet_transformers
+from bitlathe._model.tokenizer import load_tokenizer
 from bitlathe.contracts import Row
 from bitlathe.errors import DataError, ModelError
 

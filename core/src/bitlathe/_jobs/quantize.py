@@ -2,19 +2,19 @@
 
 import tempfile
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from bitlathe import hooks
 from bitlathe._checkpoint.folder import require_disk_space
 from bitlathe._checkpoint.workspace import begun_by_another_release
 from bitlathe._checkpoint.writer import Destination, Writer
-from bitlathe._data.batches import Encoder, count_tokens, digest, stack
+from bitlathe._data.batches import Batch, Encoder, count_tokens, digest, stack
 from bitlathe._data.calibration_set import CalibrationSet, read_calibration_set
 from bitlathe._data.sources import read_rows
 from bitlathe._engine.allocation import allocate
@@ -26,12 +26,14 @@ from bitlathe._engine.tuning import tune_model
 from bitlathe._engine.world import Machine, World
 from bitlathe._jobs.evaluate import RunScorer
 from bitlathe._jobs.failures import explained_failures
-from bitlathe._jobs.shrinking import shrink_until_it_fits
+from bitlathe._jobs.shrinking import shorten_until_it_fits, shrink_until_it_fits
+from bitlathe._jobs.step_check import require_same_output, steps_to_prove
 from bitlathe._model.files import ModelFiles
 from bitlathe._model.in_memory import InMemory
 from bitlathe._model.model import Model
 from bitlathe._model.source import Source, open_model
-from bitlathe._plan.memory import MEASURED_SEQUENCES, Resources, default_memory
+from bitlathe._model.untying import stores_tie_twice
+from bitlathe._plan.memory import MEASURED_SEQUENCES, Resources, available_memory, default_memory
 from bitlathe._plan.schedule import Schedule, make_schedule, with_allocation
 from bitlathe._plan.target import require_no_problems
 from bitlathe._plugins.discovery import Catalog
@@ -42,6 +44,8 @@ from bitlathe._recipe.request import Request
 from bitlathe._support.clock import Clock
 from bitlathe.contracts import Plan, Recipe, Result
 from bitlathe.errors import DataError, ProcessError
+
+Value = TypeVar("Value")
 
 _SAVING = (
     "lower --max-memory, or on a GPU pass --offload-activations; or else lower --batch-size or "
@@ -64,14 +68,12 @@ def quantize(
         request = resuming(request, keywords, begun)
     plugins = request.load_plugins(listeners if world.is_leader else None)
     files = request.files(source, plugins, tokenizer)
-    model = open_model(files, plugins, runnable=request.needs_data)
     resources = _resources(request, world)
-    schedule = make_schedule(request, model, plugins, resources)
-    require_no_problems(schedule.plan, request.settings.force)
+    model, schedule = _checked_plan(request, files, plugins, resources)
 
     clock, recipe = Clock(), schedule.plan.recipe
     cpu_bfloat16 = uses_cpu_bfloat16(schedule.plan.device)
-    destination = Destination(folder, overwrite, request.inputs)
+    destination = Destination(folder, overwrite, request.inputs, request.settings.force)
     with ExitStack() as exits:
         # Claim the output folder, fetch the data and the weights, and take up an earlier attempt.
         exits.enter_context(explained_failures(folder, _SAVING if request.needs_data else None))
@@ -87,15 +89,25 @@ def quantize(
             writer.spill if world.is_leader else exits.enter_context(tempfile.TemporaryDirectory())
         )
         machine = Machine(world, resources.memory, Path(spill), cpu_bfloat16=cpu_bfloat16)
+        if steps_to_prove(plugins) and not (request.settings.force or writer.is_resuming()):
+            world.on_leader(partial(require_same_output, model, data, machine, plugins))
         clock.lap("prepare")
+
+        def walk_back(work: Callable[[Network], Value], sequences: list[Batch]) -> Value:
+            def attempt(shortened: list[Batch]) -> Value:
+                return work(Network(model, world.share(shortened), machine))
+
+            return shorten_until_it_fits(attempt, sequences, machine, plugins.notice)
 
         # With a size budget, measure the model and plan again with the chosen schemes.
         if schedule.budget:
             if not rules:
                 measured = sequences[: max(MEASURED_SEQUENCES, world.size)]
                 plugins.notice(f"Measuring each layer's sensitivity on {len(measured)} sequences.")
-                network = Network(model, world.share(measured), machine)
-                rules = allocate(network, schedule, schedule.budget, plugins)
+                choose = partial(
+                    allocate, schedule=schedule, budget=schedule.budget, plugins=plugins
+                )
+                rules = walk_back(choose, measured)
             schedule = with_allocation(schedule, rules, request, model, plugins, resources)
             plugins.notice(f"Chose {_count_schemes(schedule.plan)}.")
             clock.lap("measure")
@@ -108,7 +120,7 @@ def quantize(
             waiting = [block for block in schedule.blocks if block.name not in finished]
             measured = data.some(max(MEASURED_SEQUENCES, world.size))
             plugins.notice(f"Weighing each layer's outputs on {len(measured)} sequences.")
-            hessians.measure(Network(model, world.share(measured), machine), waiting, recipe.seed)
+            walk_back(partial(hessians.measure, plans=waiting, seed=recipe.seed), measured)
             clock.lap("weigh outputs")
 
         # Quantize and write one block at a time.
@@ -126,7 +138,14 @@ def quantize(
         # Let steps tune the finished model as a whole.
         if plugins.steps_with(hooks.bitlathe_tune_model):
             clock.lap(None)
-            writer.tune(partial(tune_model, model, data, machine, schedule, plugins))
+            kept_aside = len(data.sequences) - len(sequences)
+
+            def tune(shortened: list[Batch]) -> None:
+                writer.tune(
+                    partial(tune_model, model, shortened, kept_aside, machine, schedule, plugins)
+                )
+
+            shorten_until_it_fits(tune, data.sequences, machine, plugins.notice)
             clock.lap("tune")
         scorer = RunScorer(plugins, files.access, world.device, files, data.unseen)
         return writer.publish(clock.seconds, scorer)
@@ -144,6 +163,20 @@ def plan(source: Source, keywords: Mapping[str, Any]) -> Plan:
     return make_schedule(request, model, plugins, _resources(request, world)).plan
 
 
+def _checked_plan(
+    request: Request, files: ModelFiles, plugins: Plugins, resources: Resources
+) -> tuple[Model, Schedule]:
+    model = open_model(files, plugins, runnable=request.needs_data or bool(steps_to_prove(plugins)))
+    schedule = make_schedule(request, model, plugins, resources)
+    require_no_problems(schedule.plan, request.settings.force)
+    # Only their values show whether a tied output layer is a copy of the embeddings.
+    if stores_tie_twice(model) and files.bytes_to_download():
+        plugins.notice("Downloading the weights, to see whether the output layer is tied.")
+        _download(files)
+        return _checked_plan(request, files, plugins, resources)
+    return model, schedule
+
+
 def _without_tokenizer(source: Source, keywords: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
     """Only a model object takes one. Elsewhere the name may be a plugin's option."""
     rest = dict(keywords)
@@ -152,10 +185,12 @@ def _without_tokenizer(source: Source, keywords: Mapping[str, Any]) -> tuple[dic
 
 def _resources(request: Request, world: World) -> Resources:
     asked = request.settings.max_memory
-    memory = default_memory() if asked is None else int(asked)
-    return Resources(
-        world.device, memory // world.neighbours, world.size, free_memory(world.device)
-    )
+    memory, on_device = default_memory(), free_memory(world.device)
+    if world.device.type == "mps":
+        # Its memory is the RAM itself, so moving activations there frees none.
+        memory, on_device = 0, min(on_device, max(available_memory() - int(asked or 0), 0))
+    memory = memory if asked is None else int(asked)
+    return Resources(world.device, memory // world.neighbours, world.size, on_device)
 
 
 def _calibration(

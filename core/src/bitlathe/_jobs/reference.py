@@ -9,11 +9,11 @@ from jinja2 import TemplateError
 from torch import Tensor
 
 from bitlathe._checkpoint.reader import Checkpoint
-from bitlathe._data.batches import load_tokenizer
 from bitlathe._engine.network import Network
 from bitlathe._engine.world import Machine, World
 from bitlathe._jobs import probes
 from bitlathe._model.files import read_json
+from bitlathe._model.tokenizer import load_tokenizer
 from bitlathe._plan.memory import default_memory
 from bitlathe.contracts import Chat
 

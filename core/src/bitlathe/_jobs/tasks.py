@@ -6,9 +6,9 @@ from typing import Any
 
 from bitlathe._checkpoint.load import materialize
 from bitlathe._checkpoint.verify import open_to_run
-from bitlathe._data.batches import load_tokenizer
 from bitlathe._engine.device import choose_device
 from bitlathe._model.files import Access
+from bitlathe._model.tokenizer import load_tokenizer
 from bitlathe.errors import DataError
 
 

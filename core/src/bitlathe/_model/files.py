@@ -52,6 +52,8 @@ class ModelFiles:
     )
     base: "ModelFiles | None" = None
     """The model that these files are merged into, if they are an adapter's."""
+    unrounded: frozenset[str] = frozenset()
+    """Computed tensors that `read` gives in float32, whatever type they are stored in."""
 
     def __init__(self, model: Location, access: Access, revision: str | None = None) -> None:
         self.access = access
@@ -147,7 +149,7 @@ class ModelFiles:
                     f"The index of {self.name} puts {name} in {file}, which lacks it: "
                     "download or copy the model again."
                 )
-        for file in filter(side_files.may_hold_more_tensors, self._names):
+        for file in filter(side_files.is_draft_head, self._names):
             # A file that repeats a tensor's name is another copy of the model.
             if file not in self._files and self.tensors.keys().isdisjoint(
                 specs := self._specs(file)
@@ -159,6 +161,8 @@ class ModelFiles:
     def read(self, name: str) -> Tensor:
         """A tensor as it is stored. It maps its file for as long as it lives."""
         file = self.location[name]
+        if self.on_hub:  # a decoder may need values in order to tell the shapes
+            self._fetch([file])
         self._require_same(file)
         return self._files[file].read(name)
 
@@ -167,8 +171,7 @@ class ModelFiles:
             self._require_same(name)
 
     def side_files(self) -> list[str]:
-        # A repository's code is published already, and is not here to be searched for imports.
-        return side_files.side_files(self.folder, self._names, all_code=self.on_hub)
+        return side_files.side_files(self.folder, self._names)
 
     def has_tokenizer(self) -> bool:
         return any(map(side_files.is_vocabulary, self._names))
@@ -180,9 +183,12 @@ class ModelFiles:
         return [name for name in visible if name not in own and "__pycache__" not in name]
 
     def download(self, *, weights: bool) -> None:
-        documents = [name for name in self.side_files() if side_files.is_document(name)]
-        needed = [name for name in self.side_files() if name not in documents]
-        self._fetch([*needed, *(self._files if weights else ())])
+        fetched: list[str] = []
+        while (names := self.side_files()) != fetched:  # which may lead to further ones
+            self._fetch([name for name in names if not side_files.is_document(name)])
+            fetched = names
+        self._fetch(list(self._files) if weights else [])
+        documents = [name for name in fetched if side_files.is_document(name)]
         try:
             self._fetch(documents)
         except ModelError:

@@ -17,6 +17,8 @@ Reply = TypeVar("Reply")
 
 # The client retries its downloads in this way, but not its listings and header reads.
 _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
+# By name, since each major version of the client has another HTTP library.
+_TRANSIENT_ERRORS = {"TimeoutError", "TimeoutException", "ReadError", "RemoteProtocolError"}
 _ATTEMPTS = 6
 _BACKOFF = tenacity.wait_exponential(max=8)
 
@@ -49,7 +51,7 @@ def read_header(repo: str, commit: str, file: str) -> dict[str, tuple[str, list[
 
 def _ask(repo: str, request: Callable[[], Reply]) -> Reply:
     retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(lambda error: _status(error) in _TRANSIENT_STATUSES),
+        retry=tenacity.retry_if_exception(_is_transient),
         stop=tenacity.stop_after_attempt(_ATTEMPTS),
         wait=_BACKOFF,
         reraise=True,
@@ -58,6 +60,11 @@ def _ask(repo: str, request: Callable[[], Reply]) -> Reply:
         return retrying(request)
     except Exception as error:
         raise ModelError(_explain(repo, error)) from error
+
+
+def _is_transient(error: BaseException) -> bool:
+    kinds = {kind.__name__ for own in (error, error.__cause__) for kind in type(own).__mro__}
+    return _status(error) in _TRANSIENT_STATUSES or not kinds.isdisjoint(_TRANSIENT_ERRORS)
 
 
 def _cause(error: BaseException) -> Any:

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import zlib
 from collections import defaultdict
 from contextlib import suppress
 from functools import lru_cache
@@ -23,10 +24,12 @@ from bitlathe.errors import ModelError
 
 class InMemory(StandIn):
     def __init__(self, model: Any, access: Access, tokenizer: Any = None) -> None:
+        model = getattr(model, "_orig_mod", model)  # torch.compile wraps it
         _require_plain(model)
         self._model, self._access, self._tokenizer = model, access, tokenizer
         name = Path(model.name_or_path).name or type(model).__name__
-        super().__init__(name, access, _LiveTensors(model), self._fill)
+        self._live = _LiveTensors(model)
+        super().__init__(name, access, self._live, self._fill)
         if not self.has_tokenizer():
             self.notes.append("The output gets no tokenizer, unless you pass it as tokenizer=.")
 
@@ -34,6 +37,9 @@ class InMemory(StandIn):
     def own_folders(self) -> list[Path]:
         origin = self._model.name_or_path
         return [Path(origin).resolve()] if origin else []
+
+    def require_unchanged(self) -> None:
+        self._live.require_unchanged()
 
     def revision(self) -> str:
         digest = hashlib.sha256((self.folder / "config.json").read_bytes())
@@ -93,6 +99,7 @@ class _LiveTensors:
             for key in keys:
                 self._parameters[key].append(name)
         self._saved = lru_cache(1)(self._save)
+        self._checksums: dict[str, int] = {}
 
     def specs(self) -> dict[str, TensorSpec]:
         return self._specs
@@ -100,5 +107,21 @@ class _LiveTensors:
     def read(self, name: str) -> Tensor:
         return self._saved(*self._parameters[name])[name].cpu().contiguous()
 
+    def require_unchanged(self) -> None:
+        for name in self._checksums:
+            self._require_same(name)
+
+    def _require_same(self, name: str) -> None:
+        # By value, since a change through `.data` leaves no other trace.
+        values = self._state[name].cpu().contiguous().reshape(-1).view(torch.uint8)
+        checksum = zlib.crc32(values.numpy().data)
+        if self._checksums.setdefault(name, checksum) != checksum:
+            raise ModelError(
+                f"The model's {name} changed during the run, which would mix two models: run "
+                "again once nothing trains or changes it."
+            )
+
     def _save(self, *parameters: str) -> dict[str, Tensor]:
+        for name in parameters:
+            self._require_same(name)
         return as_saved(self._model, {name: self._state[name] for name in parameters})

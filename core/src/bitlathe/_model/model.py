@@ -1,7 +1,8 @@
 """An opened model: a skeleton, its layout, and a way to read any of its parameters."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -35,6 +36,7 @@ class Model:
         self._parts: dict[str, list[tuple[Slot, Callable[[], Tensor]]]] = {}
         self._rewriters = adapters.steps_with(hooks.bitlathe_rewrite_parameter)
         self._ties = tied_parameters(skeleton)
+        self._rounds_changes = True
         self.is_untied = False
         """Whether the source ties the output layer, and a step needs it apart."""
 
@@ -151,9 +153,19 @@ class Model:
 
     def as_stored(self, name: str, tensor: Tensor) -> Tensor:
         """Round a changed parameter to its stored type, so that calibration sees the real one."""
-        rounded = tensor.detach().to(self.stored_dtype(name)).float()
+        dtype = self.stored_dtype(name) if self._rounds_changes else torch.float32
+        rounded = tensor.detach().to(dtype).float()
         require_finite(rounded, f"The changed {name}")
         return rounded
+
+    @contextmanager
+    def unrounded(self) -> Iterator[None]:
+        """Meanwhile, what steps rewrite stays in float32."""
+        self._rounds_changes = False
+        try:
+            yield
+        finally:
+            self._rounds_changes = True
 
     def read_unit(self, unit: str | None) -> dict[str, Tensor]:
         return self.read(self.contents[unit])
@@ -161,14 +173,15 @@ class Model:
     def read_compact(self, unit: str | None) -> dict[str, Tensor]:
         """The same values in their stored types, which are less to send to a device."""
         return {
-            name: self.read([name], self._exact_dtype(name))[name] for name in self.contents[unit]
+            name: self.read([name], self.exact_dtype(name))[name] for name in self.contents[unit]
         }
 
-    def _exact_dtype(self, name: str) -> torch.dtype:
+    def exact_dtype(self, name: str) -> torch.dtype:
         stored = self._stored_as(name) or name
         keys = self.conversion.sources.get(stored, ())
         is_plain = len({self.tensors[key].dtype for key in keys}) == 1 and stored not in self._parts
-        return self.stored_dtype(name) if is_plain else torch.float32
+        is_rounded = self.files.unrounded.isdisjoint(keys)
+        return self.stored_dtype(name) if is_plain and is_rounded else torch.float32
 
     def _run_layers(self, calls: Sequence[LayerCall]) -> list[list[Tensor]]:
         if self.layer_runner is None:

@@ -1,18 +1,20 @@
 """Open a model to quantize, or to compare with."""
 
 import os
+import re
 import shlex
 from typing import Any, TypeAlias
 
+from huggingface_hub.errors import RevisionNotFoundError
 from transformers import PreTrainedModel
 
 from bitlathe import hooks
 from bitlathe._model.files import Access, Location, ModelFiles, OnlyAnAdapter
 from bitlathe._model.in_memory import InMemory
-from bitlathe._model.merged import AdapterFiles, Merged
+from bitlathe._model.merged import AdapterFiles, Merged, adapter_within
 from bitlathe._model.model import Model
 from bitlathe._model.skeleton import build_skeleton
-from bitlathe._model.untying import untied
+from bitlathe._model.untying import untied, untied_if_apart
 from bitlathe._plugins.discovery import Catalog
 from bitlathe._plugins.selection import Plugins
 from bitlathe._support.text import some
@@ -35,6 +37,7 @@ def open_files(
         if revision or lora:
             raise RecipeError("A model object takes neither a revision nor a LoRA.")
         return InMemory(source, access, tokenizer)
+    source = adapter_within(source)
     try:
         files: ModelFiles | None = ModelFiles(source, access, revision)
     except OnlyAnAdapter:
@@ -59,13 +62,27 @@ def merge(base: ModelFiles | None, adapter: AdapterFiles, adapters: Plugins) -> 
     if not (base or named[0]):
         raise ModelError(f"{adapter.name} does not name its base model. {advice}")
     try:
-        # A folder has no revisions, and PEFT ignores one there too.
-        revision = None if os.path.isdir(named[0]) else named[1]
-        base = base or ModelFiles(named[0], adapter.access, revision)
+        base = base or _open_base(*named, adapter.access)
         model = _described(base, adapters, runnable=False)
     except ModelError as error:
         raise ModelError(f"The base of {adapter.name} cannot be used. {error} {advice}") from error
     return Merged(model, adapter, adapters)
+
+
+def _open_base(name: str, revision: str | None, access: Access) -> ModelFiles:
+    # A folder has no revisions, and PEFT ignores one there too.
+    if revision is None or os.path.isdir(os.path.expanduser(name)):
+        return ModelFiles(name, access)
+    try:
+        return ModelFiles(name, access, revision)
+    except ModelError as error:
+        # Trainers write labels of their own there. A commit, though, stands for certain weights.
+        is_commit = re.fullmatch(r"[0-9a-f]{7,40}", revision)
+        if is_commit or not isinstance(error.__cause__, RevisionNotFoundError):
+            raise
+    base = ModelFiles(name, access)
+    base.notes.append(f"{name} has no revision {revision!r}, so its main branch serves.")
+    return base
 
 
 def _described(files: ModelFiles, adapters: Plugins, runnable: bool) -> Model:
@@ -74,10 +91,11 @@ def _described(files: ModelFiles, adapters: Plugins, runnable: bool) -> Model:
 
 
 def open_model(files: ModelFiles, adapters: Plugins, *, runnable: bool) -> Model:
-    model = _described(files, adapters, runnable)
+    model = untied_if_apart(_described(files, adapters, runnable), adapters, runnable)
     steps = (each for each in adapters.companions if each.of_kind("step"))
     if any(step.selected[0].manifest.unties(step.options[0]) for step in steps):
-        model = untied(model, adapters, runnable)
+        tied, model = model, untied(model, adapters, runnable)
+        model.is_untied = model is not tied
     if faults := model.faults():
         raise ModelError(
             f"The weights of {files.name} do not fit its config ({some(faults)}): "
@@ -96,6 +114,8 @@ def _float_tensors(files: ModelFiles, adapters: Plugins) -> StoredTensors:
             "quantizing twice compounds the loss: start from the model it was made from."
             + converting
         )
+    if declared:
+        _note_decoding(files, declared)
     tensors = decoded or files
     for name, spec in tensors.specs().items():
         if spec.dtype.is_floating_point and spec.dtype.itemsize == 1:
@@ -103,6 +123,16 @@ def _float_tensors(files: ModelFiles, adapters: Plugins) -> StoredTensors:
                 f"No adapter decodes {name}, which is {spec.dtype}: use a 16-bit copy of the model."
             )
     return tensors
+
+
+def _note_decoding(files: ModelFiles, declared: dict[str, object]) -> None:
+    # Some tools repeat the declaration under a key of their own, which the output must not keep.
+    for key in [key for key, value in files.config.items() if value == declared]:
+        if key != "quantization_config":
+            del files.config[key]
+    note = f"{files.name} is stored quantized, and is decoded as it is read."
+    if note not in files.notes:
+        files.notes.append(note)
 
 
 def _is_convertible(declared: dict[str, object]) -> bool:

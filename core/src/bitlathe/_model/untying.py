@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from bitlathe._model.describe import tied_parameters
@@ -13,6 +14,7 @@ from bitlathe.contracts import StoredTensors, TensorSpec
 from bitlathe.errors import ModelError
 
 _TIE = "tie_word_embeddings"
+_APART = "The stored output layer differs from the embeddings, so the two are no longer tied."
 
 
 @dataclass(frozen=True)
@@ -51,9 +53,32 @@ def untied(model: Model, adapters: Plugins, runnable: bool) -> Model:
     if isinstance(files.config.get("text_config"), dict):
         files.config["text_config"][_TIE] = False
     skeleton = build_skeleton(files, adapters, runnable=runnable, adjust=_untie)
-    result = Model(files, stored, skeleton, adapters)
-    result.is_untied = True
-    return result
+    return Model(files, stored, skeleton, adapters)
+
+
+def stores_tie_twice(model: Model) -> list[str]:
+    """The stored tensors of a decoder's output layer and embeddings, if it ties and stores both."""
+    head = f"{model.layout.head}.weight"
+    if model.layout.task or head not in tied_parameters(model.skeleton):
+        return []
+    keys = model.source_tensors(head)
+    shapes = {model.tensors[key].shape for key in keys}
+    return keys if len(keys) == 2 and len(shapes) == 1 and shapes != {()} else []
+
+
+def untied_if_apart(model: Model, adapters: Plugins, runnable: bool) -> Model:
+    """As transformers does where the two differ, which PEFT's merge leaves them doing.
+
+    Weights that are not downloaded yet are taken to be equal.
+    """
+    keys = stores_tie_twice(model)
+    if not keys or model.files.bytes_to_download():
+        return model
+    head, table = map(model.stored.read, keys)
+    if torch.equal(head, table):
+        return model
+    model.files.notes.append(_APART)
+    return untied(model, adapters, runnable)
 
 
 def _stored_name(model: Model, parameter: str, beside: str) -> str:

@@ -124,7 +124,8 @@ def require_understood(plan: Plan, plugins: Iterable[Plugin], catalog: Catalog) 
                 able = [p.name for p in rivals if kind.features <= p.manifest.features]
                 raise RecipeError(
                     f"The {plugin} does not understand the number type {kind.name}, which needs "
-                    f"{' and '.join(sorted(missing))}. These do: {', '.join(able) or 'none'}."
+                    f"{' and '.join(sorted(missing))}. These do: {', '.join(able) or 'none'}. "
+                    "A plugin that serves such types says so in its manifest's `features`."
                 )
 
 

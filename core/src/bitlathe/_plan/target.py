@@ -152,7 +152,8 @@ def _common_types(formats: Sequence[Capabilities]) -> tuple[NumberType, ...]:
 
 def _size_advice(target: Target, model: Model, catalog: Catalog) -> str | None:
     plan, layout = target.plan, target.plan.layout
-    if not (plan.quantized and layout.embeddings):
+    # No runtime loads the packed embeddings of a model with another task.
+    if layout.task or not (plan.quantized and layout.embeddings):
         return None
     tables = filter(None, [layout.embeddings, layout.layers.get(layout.head or "")])
     packed = {spec for spec, _ in plan.quantized}

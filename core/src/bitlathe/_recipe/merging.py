@@ -86,8 +86,10 @@ def resuming(request: Request, keywords: Mapping[str, Any], begun: Recipe) -> Re
     )
     for own in (asked, stored):
         own |= {name: value for name, value in own.pop("options").items() if value is not None}
-    if earlier.recipe == request.recipe or any(stored.get(k) != v for k, v in asked.items()):
+    if any(stored.get(name) != value for name, value in asked.items()):
         return request
+    if earlier.recipe == request.recipe:
+        return earlier
     note = (
         "The unfinished run is another release's, so that one's algorithm, steps and blend hold. "
         "For today's, choose another folder."
@@ -172,6 +174,7 @@ def _request(
         repeats=repeats,
         recipe_file=recipe_file,
         alternatives=_alternatives(settings, presets, packers),
+        leaves_bits_open=defaults.leaves_bits_open,
     )
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from bitlathe._recipe.record import PYTHON_DATA, Provenance
 from bitlathe._recipe.settings import (
     Settings,
 )
-from bitlathe.contracts import DataSource, Recipe, Scheme
+from bitlathe.contracts import DataSource, Recipe, Scheme, Task
 from bitlathe.errors import DataError
 from bitlathe.manifest import Capabilities
 
@@ -46,6 +46,17 @@ class Request:
     recipe_file: Path | None
     alternatives: list[Scheme]
     """What a budget may choose in place of a preset."""
+    leaves_bits_open: bool
+
+    def for_task(self, task: Task) -> "Request":
+        """With the bits that this kind of model needs, if the user and the formats allow."""
+        bits = task.default_bits
+        is_open = self.leaves_bits_open and self.recipe.number_type is None
+        if not (is_open and bits and all(bits in able.bits for able in self.formats)):
+            return self
+        note = f"This kind of model gets {bits} bits by default: fewer change its {task.choice}."
+        recipe = self.recipe.model_copy(update={"bits": bits})
+        return replace(self, recipe=recipe, notes=[*self.notes, note])
 
     @property
     def companions(self) -> list[Plugin]:
@@ -124,8 +135,7 @@ class Request:
             revision = revision or self.repeats.revision
         access = Access(settings.trust_remote_code, settings.disable)
         files = open_files(model, access, adapters, revision, settings.lora, tokenizer)
-        if settings.target_size and any(packer.manifest.container for packer in self.packers):
-            files.download(weights=False)  # a container may hold the tokenizer, which then counts
+        files.download(weights=False)  # packers judge the tokenizer and the chat template too
         return files
 
     def load_plugins(self, listeners: Sequence[object] | None) -> Plugins:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bitlathe.contracts._data import Measure
 from bitlathe.contracts._rotations import Rotation
 
 
@@ -61,7 +62,9 @@ class Change:
     value: Tensor | None = None
     """It takes the place of the base's."""
     update: Callable[[Tensor], Tensor] | None = None
-    """Then this gives the result, from that value in float32."""
+    """Then this gives the result, from that value in float32, which it leaves unchanged."""
+    rows: int | None = None
+    """Its new height, if tokens were added or dropped. The base's is cut, or grows by mean rows."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +113,13 @@ class Task:
     """What it picks, for a report: `label`, `nearest text`."""
     reads_text: bool = True
     """Whether text alone, such as the built-in corpus, can calibrate and score it."""
+    default_bits: int | None = None
+    """For a user who names no scheme, if this kind of model needs more than the usual."""
+    sample: tuple[int, int] | None = None
+    """The number and the length of the sequences that count as one in a score, where one long
+    sequence would hold too few cases."""
+    measure: Callable[[Tensor, Tensor], list[Measure]] | None = None
+    """Judges a checkpoint by the `values` of the source's predictions, and of its own."""
 
 
 def _not_running(calls: Sequence[LayerCall]) -> list[list[Tensor]]:

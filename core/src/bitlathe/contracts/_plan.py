@@ -1,6 +1,8 @@
 """A recipe resolved against one model."""
 
+import re
 import shlex
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -12,6 +14,13 @@ from bitlathe.contracts._layout import LayerSpec, Layout
 from bitlathe.contracts._limits import GridLimits
 from bitlathe.contracts._recipe import Recipe, Rule
 from bitlathe.contracts._weights import Scheme
+
+
+def shell_word(path: str) -> str:
+    """As this system's shell takes it. cmd.exe knows only double quotes, which no path holds."""
+    if sys.platform != "win32":
+        return shlex.quote(path)
+    return path if re.fullmatch(r"[\w.:/\\-]+", path) else f'"{path}"'
 
 
 @dataclass(frozen=True)
@@ -41,7 +50,11 @@ class Runtime:
     """How it runs the checkpoint, such as on which cards it rounds the activations too."""
 
     def usage_for(self, folder: str) -> str:
-        return self.usage.format(folder=repr(folder), shell_folder=shlex.quote(folder))
+        # A file's name goes inside the folder's quotes.
+        parts = re.split(r"\{shell_folder\}((?:/[\w.-]+)*)", self.usage)
+        parts[::2] = [part.format(folder=repr(folder)) for part in parts[::2]]
+        parts[1::2] = [shell_word(folder + name) for name in parts[1::2]]
+        return "".join(parts)
 
     # These helpers keep the rules of release 0.1.0 for its packers. Today's are in a plugin.
 
