@@ -1,13 +1,17 @@
 """The file in llama.cpp's own server."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from bitlathe.contracts import Answer, Chat, RunningModel
 from bitlathe.errors import ModelError
+from bitlathe_gguf._reading import describe
 from bitlathe_gguf._server import HOST, Server, find_program, free_port, serving
 
 _HOW_TO_INSTALL = (
@@ -16,6 +20,7 @@ _HOW_TO_INSTALL = (
 # Enough for any check. A model's whole context can take more memory than its weights.
 _CONTEXT = 2048
 _LIKELIEST = 1000
+_TEMPERATURE = 50
 _OVERWHELMING_BIAS = 1e6
 _GREEDY = {"temperature": 0, "repeat_penalty": 1, "cache_prompt": False}
 
@@ -26,14 +31,15 @@ def start(path: Path) -> Iterator[RunningModel]:
     command = [program, "--model", str(path), "--jinja", "--host", HOST, "--port", str(port)]
     command += ["--ctx-size", str(_CONTEXT), "--parallel", "1", "--no-warmup"]
     with serving(command, port, "/health") as server:
-        yield LlamaServer(server)
+        yield LlamaServer(server, describe(path)["num_hidden_layers"])
 
 
 class LlamaServer(RunningModel):
-    logit_tolerance = 0.1
-
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: Server, depth: int) -> None:
         self._server = server
+        # It rounds activations to 8 bits, and the errors add up. Sound files are off by up to 3%
+        # with two blocks, and by 4 to 5% with thirty.
+        self.logit_tolerance = min(0.03 * math.sqrt(depth), 0.1)
 
     def tokenize(self, text: str) -> list[int]:
         return self._server.ask("/tokenize", {"content": text, "add_special": True})["tokens"]
@@ -45,11 +51,23 @@ class LlamaServer(RunningModel):
         return self.tokenize(self._server.ask("/apply-template", _request(chat))["prompt"])
 
     def predict(self, text: str) -> Mapping[int, float]:
-        # It reports nothing for a token that is half a character, so the grammar picks another.
-        # The probabilities are those before sampling.
-        reply = self._complete(text, n_predict=1, n_probs=_LIKELIEST, grammar='root ::= "a"')
-        likeliest = reply["completion_probabilities"][0]["top_logprobs"]
-        return {entry["id"]: entry["logprob"] for entry in likeliest}
+        # It reports nothing if it samples half a character, so a bias makes it sample a letter.
+        # The temperature keeps a confident model's other probabilities from rounding to zero.
+        letter = self.tokenize("a")[-1]
+        reply = self._complete(
+            text,
+            n_predict=1,
+            n_probs=_LIKELIEST,
+            post_sampling_probs=True,
+            samplers=["top_k", "temperature"],
+            top_k=_LIKELIEST,
+            temperature=_TEMPERATURE,
+            logit_bias=[[letter, 30 * _TEMPERATURE]],
+        )
+        likeliest = reply["completion_probabilities"][0]["top_probs"]
+        probabilities = {entry["id"]: entry["prob"] for entry in likeliest if entry["id"] != letter}
+        logits = _TEMPERATURE * torch.tensor(list(probabilities.values())).log()
+        return dict(zip(probabilities, logits.log_softmax(-1).tolist(), strict=True))
 
     def stops_at(self, token: int) -> bool:
         reply = self._complete("a", n_predict=2, logit_bias=[[token, _OVERWHELMING_BIAS]])
