@@ -7,7 +7,10 @@ from pathlib import Path
 import numpy
 import pandas
 import pytest
+import tiny
+from PIL import Image
 
+from bitlathe._data.chats import render_chat
 from bitlathe.contracts import DataSource, Row
 from bitlathe.errors import DataError
 from bitlathe.manifest import Options
@@ -196,3 +199,112 @@ def test_lone_surrogates_are_dropped_wherever_they_are():
 def test_a_bad_row_is_named(row, cause):
     with pytest.raises(DataError, match=f"Row 2 of .*{cause}"):
         read(["fine", row])
+
+
+def rendered(row, template=None):
+    return render_chat(tiny.tokenizer(template), row)
+
+
+@pytest.mark.parametrize("template", [None, tiny.TEMPLATE], ids=["as text", "template"])
+def test_parts_that_hold_their_text_as_a_value_are_read(template):
+    rows = read(FAILING / "parts-with-value.jsonl")
+    text, left_out = rendered(rows[0], template)
+    assert "Why does my bread come out flat?" in text and "and fell." in text
+    assert len(rows) == 2 and not left_out
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        [{"type": "text", "text": "AN"}, {"type": "output_text", "content": "SWER"}],
+        [{"type": "text", "text": "", "value": "ANSWER"}],
+        [{"type": "refusal", "refusal": "ANSWER"}],
+        {"type": "text", "text": "ANSWER"},
+    ],
+)
+def test_a_parts_text_is_found_under_any_usual_key(content):
+    (row,) = read([{"messages": [QUESTION, turn("assistant", content)]}])
+    assert rendered(row) == ("User: Q?\n\nAssistant: ANSWER", [])
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        [
+            {"type": "reasoning", "value": "HMM"},
+            {"type": "tool_call", "value": '{"name": "f", "arguments": {"a": 1}}'},
+        ],
+        [
+            {"type": "thinking", "thinking": "HMM"},
+            {"type": "tool_use", "name": "f", "input": {"a": 1}},
+        ],
+    ],
+)
+def test_parts_of_reasoning_and_calls_go_where_templates_look_for_them(parts):
+    (row,) = read([{"messages": [turn("assistant", parts)]}])
+    assert row.messages == [turn("assistant", [], reasoning_content="HMM", tool_calls=[CALL])]
+    assert rendered(row) == ('Assistant: HMM\n{"name": "f", "arguments": {"a": 1}}', [])
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "image_url", "value": "cat.png"},
+        {"type": "image_url", "image_url": {"url": "cat.png"}},
+        {"image": "cat.png"},
+    ],
+)
+def test_a_parts_image_is_found_under_any_usual_key(part):
+    (row,) = read([{"messages": [turn("user", [part])]}])
+    assert (row.messages, row.images) == ([turn("user", [{"type": "image"}])], [Path("cat.png")])
+
+
+FORGETS = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("answer", "template", "left_out"),
+    [
+        (turn("assistant", "A", reasoning_content="HMM"), tiny.TEMPLATE, "'reasoning_content'"),
+        (turn("assistant", "A", value="MORE"), None, "'value'"),
+        (turn("assistant", [{"type": "text", "body": "MORE"}]), None, "'body'"),
+        (turn("assistant", [{"text": "A", "notes": [{"by": "ME"}]}]), tiny.TEMPLATE, "'notes'"),
+        (turn("assistant", "<think>HMM</think>The answer, which is long."), FORGETS, "reasoning"),
+    ],
+)
+def test_what_a_chat_loses_is_named(answer, template, left_out):
+    (row,) = read([{"messages": [QUESTION, answer]}])
+    (named,) = rendered(row, template)[1]
+    assert left_out in named
+
+
+def test_a_tools_records_are_no_parts():
+    records = [{"type": "city", "text": "Oslo"}]
+    (row,) = read([{"messages": [turn("tool", records)]}])
+    assert json.loads(row.messages[0]["content"]) == records
+
+
+@pytest.mark.parametrize(
+    "cell", [b"RIFF", {"bytes": b"RIFF"}, numpy.array(["word"]), Image.Image()]
+)
+def test_a_column_of_any_kind_is_named_when_left_out(cell):
+    read([{"text": "TEXT", "extra": cell, "scores": numpy.ones(2)}], notices=(notices := []))
+    assert len(notices) == 1 and "'extra' is left out" in notices[0]
+
+
+@pytest.mark.parametrize("role", [" User ", "user:", "USER.", "\uff55\uff53\uff45\uff52", "Human"])
+def test_the_spelling_of_a_role_does_not_matter(role):
+    assert read([{"messages": [turn(role, "Q?")]}]) == [Row(messages=[QUESTION])]
+
+
+def test_an_unusual_role_is_kept_and_named():
+    (row,) = read([{"messages": [turn("usr", "Q?")]}], notices=(notices := []))
+    assert row.messages == [turn("usr", "Q?")] and "unusual role 'usr'" in notices[0]
+
+
+def test_accents_are_composed_and_stray_spaces_dropped(tmp_path):
+    code = "    if x:\n        y()\n"
+    rows = read([{"text": " cafe\u0301 "}, {"text": code}])
+    assert [row.text for row in rows] == ["caf\u00e9", code]
+    (table := tmp_path / "typed.csv").write_text('id, prompt, answer\n1, "Q, or not?", ANSWER \n')
+    assert read(table) == [Row(messages=[turn("user", "Q, or not?"), ANSWER])]

@@ -9,25 +9,29 @@ from bitlathe.errors import DataError
 
 Message = dict[str, Any]
 
+# These say how a message or a part is to be read, or are checked in their own way.
+_FRAMING = ("role", "content", "type", "text", "tool_calls", "id", "tool_call_id", "name")
+
 
 def render_chat(tokenizer: Any, row: Row, open_reply: bool = False) -> tuple[str, list[str]]:
-    """The text, and the parts of the row that the model's template has no place for."""
+    """The text, and the parts of the row that have no place in it."""
     plain = [{**message, "content": _text_of(message["content"])} for message in row.messages]
     if not tokenizer.chat_template:
-        return "\n\n".join(_paragraphs(plain, row.tools)), []
+        text = "\n\n".join(_paragraphs(plain, row.tools))
+        return text, list(_fields_left_out(row.messages, text))
     # A multimodal template may read only lists of parts, and drop a plain string.
     in_parts = [{**m, "content": [{"type": "text", "text": m["content"]}]} for m in plain]
     reason = "it leaves out the messages' text"
     for messages in (plain, in_parts):
         try:
-            text: str = tokenizer.apply_chat_template(
+            text = tokenizer.apply_chat_template(
                 messages, tools=row.tools or None, tokenize=False, add_generation_prompt=open_reply
             )
         except Exception as error:
             reason = str(error)
             continue
         if any(_appears(message["content"], text) for message in plain if message["content"]):
-            return text, list(_left_out(plain, row.tools, text))
+            return text, [*_left_out(plain, row.tools, text), *_fields_left_out(row.messages, text)]
     raise DataError(f"The model's chat template refuses a row: {reason}")
 
 
@@ -36,7 +40,8 @@ def _paragraphs(messages: list[Message], tools: list[dict[str, Any]]) -> Iterato
         yield f"Tools: {_as_json(tools)}"
     for message in messages:
         calls = [_as_json(call.get("function", call)) for call in message.get("tool_calls", ())]
-        body = "\n".join(filter(None, [message["content"], *calls]))
+        reasoning = str(message.get("reasoning_content") or "")
+        body = "\n".join(filter(None, [reasoning, message["content"], *calls]))
         yield f"{message['role'].title()}: {body}"
 
 
@@ -46,8 +51,32 @@ def _left_out(messages: list[Message], tools: list[dict[str, Any]], text: str) -
     for message in messages:
         if not _appears(message["content"], text):
             yield f"turns of the role {message['role']!r:.40}"
+        elif not _appears(_reasoning_in(message["content"]), text):
+            yield "the reasoning that opens some turns"
         if not all(_name(call) in text for call in message.get("tool_calls", ())):
             yield "tool calls"
+
+
+def _fields_left_out(messages: list[Message], text: str) -> Iterator[str]:
+    """Further fields that hold words, such as a turn's reasoning or a part's annotations."""
+    for message in messages:
+        parts = message["content"] if isinstance(message["content"], list) else []
+        for fields in (message, *parts):
+            for key, value in fields.items():
+                if key not in _FRAMING and not all(_appears(own, text) for own in _words(value)):
+                    yield f"the messages' {key!r:.40}"
+
+
+def _reasoning_in(content: str) -> str:
+    return content.rpartition("</think>")[0].strip().removeprefix("<think>")
+
+
+def _words(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _words(item)
+    elif isinstance(value, str) and any(map(str.isalpha, value)):
+        yield value
 
 
 def _appears(content: str, text: str) -> bool:

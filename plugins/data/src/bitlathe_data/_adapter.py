@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from bitlathe.contracts import DataSource, Row
 from bitlathe.errors import DataError
 from bitlathe.hooks import hookimpl
 from bitlathe.manifest import Options
+from bitlathe_data._chats import USUAL_ROLES
 from bitlathe_data._columns import AUDIO
 from bitlathe_data._files import FILE_ENDINGS, arrow_rows, read_file, refuse_lfs_pointer
 from bitlathe_data._layouts import Layouts
@@ -47,6 +49,9 @@ class Data:
                 tell("--dataset-column has no effect on rows without column names")
             for column in left_out:
                 leave_out(column)
+            for role in (message["role"] for message in row.messages):
+                if role not in USUAL_ROLES:
+                    tell(f"the unusual role {role!r:.40} goes to the chat template as it is")
             yield _well_formed(row, tell)
 
 
@@ -106,16 +111,21 @@ def _read_data_set(data: DataSource, layouts: Layouts) -> Iterator[Any]:
 
 
 def _well_formed(row: Row, notice: Callable[[str], None]) -> Row:
-    """No tokenizer takes a lone surrogate, which is what is left of an emoji cut in half."""
+    """With accents composed, as models meet them, and without lone surrogates.
+
+    No tokenizer takes one of those, which is what is left of an emoji cut in half.
+    """
 
     def mend(value: Any) -> Any:
         if isinstance(value, list):
             return [mend(item) for item in value]
         if isinstance(value, Mapping):
             return {mend(key): mend(item) for key, item in value.items()}
-        if not isinstance(value, str) or value.isascii() or not _SURROGATE.search(value):
+        if not isinstance(value, str) or value.isascii():
             return value
-        notice("halves of characters (lone surrogates) are dropped")
-        return value.encode("utf-16", "surrogatepass").decode("utf-16", "ignore")
+        if _SURROGATE.search(value):
+            notice("halves of characters (lone surrogates) are dropped")
+            value = value.encode("utf-16", "surrogatepass").decode("utf-16", "ignore")
+        return unicodedata.normalize("NFC", value)
 
     return replace(row, text=mend(row.text), messages=mend(row.messages), tools=mend(row.tools))

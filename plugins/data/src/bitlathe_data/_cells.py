@@ -40,6 +40,16 @@ def holds_text(value: Any) -> bool:
     return isinstance(value, list | tuple) and any(map(holds_text, value))
 
 
+def holds_content(value: Any) -> bool:
+    """Whether any text, image or sound is in it."""
+    value = structure(value) if hasattr(value, "ndim") else value
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return any(map(holds_content, value))
+    return holds_text(value) or isinstance(value, bytes) or hasattr(value, "getbands")  # PIL's
+
+
 def structure(value: Any) -> Any:
     """A list or dict, also from its JSON or its Python repr. Any other value stays as it is."""
     if getattr(value, "ndim", 0):
@@ -76,7 +86,12 @@ def text_of(value: Any) -> str:
         return json.dumps(value, ensure_ascii=False, default=str)
     if isinstance(value, bytes):
         raise DataError("it holds bytes where text belongs; decode them first")
-    return str(value)
+    return trimmed(str(value))
+
+
+def trimmed(text: str) -> str:
+    """Spaces round a single line are strays. In several lines they may be indentation."""
+    return text if "\n" in text else text.strip()
 
 
 def integers(value: Any) -> list[int] | None:

@@ -8,13 +8,16 @@ from typing import Any
 from bitlathe.errors import DataError
 from bitlathe_data._cells import is_blank, structure, text_of
 from bitlathe_data._columns import normal
+from bitlathe_data._parts import read_body
 
 Message = dict[str, Any]
 
+USUAL_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _ROLES = {
     "human": "user",
     "gpt": "assistant",
     "bot": "assistant",
+    "ai": "assistant",
     "model": "assistant",
     "function_call": "assistant",
     "observation": "tool",
@@ -75,51 +78,28 @@ def parse_tools(value: Any) -> list[dict[str, Any]]:
     return [_as_function(tool) for tool in tools]
 
 
-def take_images(messages: list[Message]) -> list[Any]:
-    """Take images out of the messages' parts, leaving their markers."""
-    parts = [p for m in messages if isinstance(m["content"], list) for p in m["content"]]
-    return [part.pop(key) for part in parts for key in ("image", "path", "url") if key in part]
-
-
 def _message(turn: Mapping[Any, Any]) -> Message:
     fields = {normal(key): value for key, value in turn.items() if value is not None}
     speaker = fields.pop("role", None) or fields.pop("from", None)
     if not speaker or not is_message(turn):
         raise DataError("each message needs a role and content (or from and value)")
-    role = normal(speaker)
+    spelled = normal(speaker).rstrip(".:")
+    role = _ROLES.get(spelled, spelled)
     content = fields.pop("content", None)
     if is_blank(content):
         content = fields.pop("value", content)
     calls = _listed(fields.pop("tool_calls", None)) or _listed(fields.pop("function_call", None))
     # ShareGPT writes a call as the text of a turn.
-    if role == "function_call" and all(map(_names_a_function, _listed(content))):
+    if spelled == "function_call" and all(map(_names_a_function, _listed(content))):
         calls, content = calls + _listed(content), ""
-    message = {**fields, "role": _ROLES.get(role, role), "content": _content(content)}
-    if calls:
+    body = read_body(content, is_result=role == "tool")
+    message = {**fields, "role": role, "content": body.content}
+    if body.reasoning:
+        thoughts = [text_of(fields.get("reasoning_content")), *body.reasoning]
+        message["reasoning_content"] = "\n\n".join(filter(None, thoughts))
+    if calls := calls + body.calls:
         message["tool_calls"] = [_tool_call(call) for call in calls]
     return message
-
-
-def _content(content: Any) -> str | list[dict[str, Any]]:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        return text_of(content)
-    # A tool's result may be a list of records, which are no parts of a message.
-    records = [item for item in content if isinstance(item, Mapping)]
-    if any({"type", "text", "image"}.isdisjoint(map(normal, record)) for record in records):
-        return text_of(content)
-    return [_part(part) for part in content]
-
-
-def _part(part: Any) -> dict[str, Any]:
-    if not isinstance(part, Mapping):
-        return {"type": "text", "text": text_of(part)}
-    fields = {normal(key): value for key, value in part.items() if value is not None}
-    fields["type"] = normal(fields.get("type", "text"))
-    if fields["type"] not in ("text", "image"):
-        raise DataError(f"a message holds a part of type {fields['type']}; text and image work")
-    return fields
 
 
 def _tool_call(call: Any) -> dict[str, Any]:
@@ -153,7 +133,7 @@ def _names_a_function(value: Any) -> bool:
     if not isinstance(value, Mapping):
         return False
     function = value.get("function", value)
-    return isinstance(function, Mapping) and "name" in function
+    return isinstance(function, Mapping) and not is_blank(function.get("name"))
 
 
 def _as_function(value: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The names that data sets give their columns, each group in order of preference."""
 
+import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
@@ -21,7 +22,8 @@ LEADING = ("input_ids", *CHATS, PROMPTS[0], *TEXTS, *PROMPTS[1:], "chosen", "con
 
 
 def normal(name: Any) -> str:
-    return str(name).strip().lower()
+    """A keyword, however it was typed."""
+    return unicodedata.normalize("NFKC", str(name)).strip().lower()
 
 
 def leading(column: str | None) -> tuple[str, ...]:

@@ -9,15 +9,15 @@ from typing import Any
 from bitlathe.contracts import Row
 from bitlathe.errors import DataError
 from bitlathe_data import _columns as columns
-from bitlathe_data._cells import holds_text, integers, is_blank, structure, text_of
+from bitlathe_data._cells import holds_content, holds_text, integers, is_blank, structure, text_of
 from bitlathe_data._chats import (
     Message,
     as_chat,
     parse_history,
     parse_messages,
     parse_tools,
-    take_images,
 )
+from bitlathe_data._parts import take_images
 
 _IGNORED_LABEL = -100
 
@@ -45,11 +45,12 @@ class _Cells:
         return parsed
 
     def left_out(self) -> list[str]:
-        return [self._spelling[name] for name, value in self._values.items() if holds_text(value)]
+        left = (name for name, value in self._values.items() if holds_content(value))
+        return [self._spelling[name] for name in left]
 
 
 def parse_row(raw: Any, column: str | None, folder: Path) -> tuple[Row, list[str]]:
-    """The row, and the columns whose text it leaves out. Image paths are relative to `folder`."""
+    """The row, and the columns whose content it leaves out. Paths are relative to `folder`."""
     if isinstance(raw, Row):
         return raw, []
     if not isinstance(raw, Mapping):

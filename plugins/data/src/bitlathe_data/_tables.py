@@ -27,6 +27,11 @@ class _Header:
     known: set[str]
 
     @property
+    def is_spaced(self) -> bool:
+        """Whether a space follows each delimiter, as people type them."""
+        return len(self.names) > 1 and all(name.startswith(" ") for name in self.names[1:])
+
+    @property
     def reads_like_a_title(self) -> bool:
         is_prose = any(is_number(name) or name.startswith(" ") for name in self.names)
         return is_prose or not self.names[-1]
@@ -50,12 +55,16 @@ def read_table(
             raise DataError(
                 f"line {line}: {len(cells)} cells under {width} columns; quote the text"
             )
-        if cells == header.names or all(map(is_blank, cells)):
+        if _bare(cells) == _bare(header.names) or all(map(is_blank, cells)):
             continue
         if any(cell in ("nan", "NaN") for cell in cells):
             notice("cells that hold only NaN are taken as empty")
             cells = ["" if cell in ("nan", "NaN") else cell for cell in cells]
         yield dict(zip(names, chain(cells, [""] * width), strict=False))
+
+
+def _bare(cells: list[str]) -> list[str]:
+    return [cell.strip() for cell in cells]
 
 
 def _distinct(names: list[str]) -> list[str]:
@@ -126,7 +135,9 @@ def _records(
 
     number = header.line + 1
     try:
-        for cells in csv.reader(recorded(), delimiter=header.delimiter, strict=True):
+        for cells in csv.reader(
+            recorded(), delimiter=header.delimiter, skipinitialspace=header.is_spaced, strict=True
+        ):
             if len(record) > 1 and _are_whole_rows(record, header):
                 raise DataError(
                     f"line {number}: a quote opens here and closes {len(record) - 1} rows below, "
