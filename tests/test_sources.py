@@ -66,7 +66,7 @@ def test_fp8_is_dequantized_with_its_ragged_block_scales(run, tmp_path):
     assert weights(run(fp8, ignore=["o_proj"])) == weights(run(plain, ignore=["o_proj"]))
 
     edit_tensors(fp8, lambda stored: stored.pop(f"{UP}.weight_scale_inv"))
-    with pytest.raises(ModelError, match=f"{UP}.weight has no block scales"):
+    with pytest.raises(ModelError, match=f"{UP}.weight has no scales"):
         run(fp8)
 
 
@@ -83,7 +83,7 @@ def test_nothing_is_lost_and_nothing_stale_is_copied(format, run, tmp_path):
         "model.layers.2.mlp.up_proj.weight": torch.randn(128, 64),
     }
     edit_tensors(source, lambda stored: stored.update(extra))
-    side = ["LICENSE", "modeling_x.py", "preprocessor_config.json", "templates/tools.jinja"]
+    side = ["LICENSE", "preprocessor_config.json", "additional_chat_templates/tools.jinja"]
     stale = ["pytorch_model.bin", "original/params.json", "original/consolidated.pth", ".git/HEAD"]
     for name in side + stale:
         (source / name).parent.mkdir(exist_ok=True)
