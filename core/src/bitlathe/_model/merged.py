@@ -1,19 +1,22 @@
 """A base model with an adapter merged into it, one tensor at a time."""
 
 import json
+import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 
 from bitlathe import hooks
 from bitlathe._model import side_files
 from bitlathe._model.describe import tied_parameters
-from bitlathe._model.files import ADAPTER_FILE, Access, Location, ModelFiles, copy_files, read_json
+from bitlathe._model.files import ADAPTER_FILE, Access, Location, ModelFiles
 from bitlathe._model.model import Model
+from bitlathe._model.overlay import overlay
 from bitlathe._model.stand_in import StandIn
 from bitlathe._model.untying import untied
 from bitlathe._plugins.selection import Plugins
@@ -23,13 +26,13 @@ from bitlathe.errors import ModelError
 
 
 class AdapterFiles(ModelFiles):
-    """A PEFT adapter's. They are small, so opening downloads them."""
+    """An adapter's. They are small, so opening downloads them."""
 
     _CONFIG = ADAPTER_FILE
-    _ENTRIES = ("adapter_model.safetensors", "adapter_model.bin")
+    _ENTRIES = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
 
     def __init__(self, model: Location, access: Access, revision: str | None = None) -> None:
-        super().__init__(model, access, revision)
+        super().__init__(adapter_within(model), access, revision)
         entry = next((name for name in self._ENTRIES if name in self._names), None)
         if entry is None:
             raise ModelError(f"{self.name} lacks {self._ENTRIES[0]}: download or copy it again.")
@@ -38,7 +41,37 @@ class AdapterFiles(ModelFiles):
         self.download(weights=True)
 
     def _refuse_without_config(self) -> NoReturn:
-        raise ModelError(f"{self.name} has no {ADAPTER_FILE}: pass a folder that PEFT has saved.")
+        raise ModelError(f"{self.name} has no {ADAPTER_FILE}: pass the folder of a saved LoRA.")
+
+    def saved_with(self) -> tuple[Path, list[str]]:
+        """The folder that holds its tokenizer and the like, if any does, and those files."""
+        own, above = self.side_files(), self.folder.parent
+        if self.on_hub or not all(map(side_files.is_document, own)) or not _has_peft_card(above):
+            return self.folder, own
+        names = [path.name for path in above.iterdir() if path.is_file()]
+        names += [path.relative_to(above).as_posix() for path in above.glob("*templates/*.jinja")]
+        return above, side_files.side_files(above, names)
+
+
+def adapter_within(location: Location) -> Location:
+    """PEFT saves a named adapter in a subfolder, below its card and the user's tokenizer."""
+    folder = Path(location).expanduser()
+    if any((folder / name).exists() for name in ("config.json", ADAPTER_FILE)):
+        return location
+    inside = sorted(path.parent for path in folder.glob(f"*/{ADAPTER_FILE}"))
+    if len(inside) == 1 and _has_peft_card(folder):
+        return inside[0]
+    if inside:
+        listed = some([path.name for path in inside])
+        raise ModelError(
+            f"{location} has adapters in its subfolders ({listed}): pass one of those."
+        )
+    return location
+
+
+def _has_peft_card(folder: Path) -> bool:
+    card = folder / "README.md"
+    return card.is_file() and b"library_name: peft" in card.read_bytes()
 
 
 class Merged(StandIn):
@@ -59,12 +92,24 @@ class Merged(StandIn):
         tensors = _MergedTensors(model, changes)
         if table := model.layout.embeddings:  # a fine-tune may have added tokens
             (key, *_) = model.source_tensors(table.weight.parameter)
-            if added := tensors.specs()[key].shape[0] - table.shape[0]:
-                config = self._base.config.get("text_config") or self._base.config
-                config["vocab_size"] = model.text_config.vocab_size + added
+            added = tensors.specs()[key].shape[0] - table.shape[0]
+            if added:
+                _set_vocabulary(self._base.config, model.text_config.vocab_size + added)
+            unsaved = [name for name, own in changes.items() if own.rows and own.value is None]
+            if added > 0 and unsaved:
+                notes.append(
+                    f"The adapter adds {added} tokens, and does not hold {some(unsaved)}. Their "
+                    "rows there start as the mean row, as when transformers resizes a model."
+                )
+        if self._base.config.get("quantization_config"):
+            notes.append(
+                "To merge into the base's float original instead, pass that as MODEL, with "
+                f"--lora {shlex.quote(adapter.name)}."
+            )
         self._base.download(weights=False)
         super().__init__(adapter.name, adapter.access, tensors, self._fill)
-        self.notes += [f"The adapter is merged into {self._base.name}.", *notes, *self._base.notes]
+        self.unrounded = tensors.unrounded
+        self.notes += [f"The adapter is merged into {self._base.name}.", *self._base.notes, *notes]
 
     @property
     def own_folders(self) -> list[Path]:
@@ -84,24 +129,18 @@ class Merged(StandIn):
         return self._adapter.revision()
 
     def _fill(self, folder: Path) -> None:
-        """The base's side files, under the adapter's. Only the base's card says what it is."""
-        base, adapter = self._base, self._adapter
-        inherited = base.side_files()
-        if adapter.has_tokenizer():
-            inherited = side_files.beside_another_tokenizer(inherited, _has_template(adapter))
-        if base.folder == adapter.folder:  # PEFT has written its card there, with local paths
-            inherited = [name for name in inherited if name != "README.md"]
-        copy_files(base.folder, inherited, folder)
-        own = [name for name in adapter.side_files() if not side_files.is_document(name)]
-        copy_files(adapter.folder, own, folder)
-        config = {key: value for key, value in base.config.items() if key != "quantization_config"}
+        overlay(self._base, *self._adapter.saved_with(), folder)
+        config = dict(self._base.config)
+        config.pop("quantization_config", None)
         (folder / "config.json").write_text(json.dumps(config))
 
 
-def _has_template(files: ModelFiles) -> bool:
-    settings = files.folder / "tokenizer_config.json"
-    is_inline = settings.exists() and read_json(settings).get("chat_template")
-    return bool(is_inline or any(files.folder.glob("chat_template.*")))
+def _set_vocabulary(config: dict[str, Any], size: int) -> None:
+    """A multimodal config may state it twice."""
+    text_config = config.get("text_config") or config
+    text_config["vocab_size"] = size
+    if "vocab_size" in config:
+        config["vocab_size"] = size
 
 
 def _by_parameter(model: Model, changes: Mapping[str, Change], adapter: str) -> dict[str, Change]:
@@ -131,8 +170,10 @@ def _keeps_ties(model: Model, changes: Mapping[str, Change]) -> bool:
     if table is None or changes.keys().isdisjoint([head, table]):
         return True
     one, other = (changes.get(name, Change()) for name in (head, table))
-    if one.update or other.update or one.value is None or other.value is None:
+    if one.update is not other.update or one.rows != other.rows:
         return False
+    if one.value is None or other.value is None:
+        return one.value is other.value
     return one.value.equal(other.value)
 
 
@@ -156,9 +197,10 @@ class _MergedTensors:
                     "into: merge it with PEFT's merge_and_unload(), and quantize that model."
                 )
             self._parts |= parts
-            for key, slot in parts.items() if change.value is not None else ():
-                shape = tuple(slot.view(change.value).shape)  # type: ignore[arg-type]
-                self._specs[key] = replace(self._specs[key], shape=shape)
+            for key, slot in parts.items():
+                self._specs[key] = _changed_spec(self._specs[key], slot, change)
+        self.unrounded = frozenset(filter(self._outdoes_its_type, self._parts))
+        """Rounding these to 16 bits before they are quantized would undo much of a small change."""
 
     def specs(self) -> dict[str, TensorSpec]:
         return self._specs
@@ -167,7 +209,13 @@ class _MergedTensors:
         if name not in self._parts:
             return self._model.stored.read(name)
         slot = self._parts[name]
-        return slot.view(self._merged(slot.parameter)).to(self._specs[name].dtype).contiguous()
+        dtype = torch.float32 if name in self.unrounded else self._specs[name].dtype
+        return slot.view(self._merged(slot.parameter)).to(dtype).contiguous()
+
+    def _outdoes_its_type(self, key: str) -> bool:
+        change, dtype = self._changes[self._parts[key].parameter], self._specs[key].dtype
+        is_finer = change.value is not None and change.value.dtype != dtype
+        return dtype.is_floating_point and (is_finer or change.update is not None)
 
     def _merge(self, name: str) -> Tensor:
         change, model = self._changes[name], self._model
@@ -175,10 +223,24 @@ class _MergedTensors:
             is_parameter = name in model.layout.sources
             read = model.stored.read
             value = model.conversion.build(name, read) if is_parameter else read(name)
+            value = _resized(value, change.rows) if change.rows else value
         try:
             return change.update(value.float()) if change.update else value
-        except RuntimeError as error:
+        except (RuntimeError, IndexError) as error:
             raise ModelError(
                 f"The adapter does not fit {name} of {model.files.name} ({error}): pass the base "
                 "that it was trained on, with --lora."
             ) from error
+
+
+def _changed_spec(spec: TensorSpec, slot: Slot, change: Change) -> TensorSpec:
+    if change.value is not None:
+        return replace(spec, shape=tuple(slot.view(change.value).shape))
+    return replace(spec, shape=(change.rows, *spec.shape[1:])) if change.rows else spec
+
+
+def _resized(table: Tensor, rows: int) -> Tensor:
+    if rows <= len(table):
+        return table[:rows]
+    mean = table.mean(0, keepdim=True, dtype=torch.float32).to(table.dtype)
+    return torch.cat([table, mean.expand(rows - len(table), *table.shape[1:])])

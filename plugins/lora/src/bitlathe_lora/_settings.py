@@ -1,14 +1,17 @@
 """Read adapter_config.json, and refuse an adapter that is more than a change of weights."""
 
+import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
 
 from bitlathe.errors import ModelError
 from bitlathe.manifest import Options
 
+_FILE = "adapter_config.json"
 _SAVE_MERGED = "merge it with PEFT's merge_and_unload(), save that model, and quantize it"
+FUSE_WITH_MLX = "fuse it with mlx_lm.fuse, and quantize that model"
 _KEEP_APART = "quantize its base, and load the adapter beside that"
 # By the key of adapter_config.json that switches each on.
 _REFUSED = {
@@ -19,7 +22,6 @@ _REFUSED = {
     "arrow_config": ("an Arrow router over several LoRAs", _KEEP_APART),
     "use_qalora": ("a QALoRA", _KEEP_APART),
     "layer_replication": ("a LoRA with replicated layers", _SAVE_MERGED),
-    "trainable_token_indices": ("a LoRA with trainable tokens", _SAVE_MERGED),
     "use_bdlora": ("a block-diagonal LoRA", _SAVE_MERGED),
     "kasa_config": ("a KaSA adapter", _SAVE_MERGED),
     "monteclora_config": ("a MonteCLoRA", _SAVE_MERGED),
@@ -29,7 +31,7 @@ _REFUSED = {
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
-class Settings(Options):
+class PeftSettings(Options):
     """With PEFT's defaults. The tensors themselves show the ranks, the targets and DoRA."""
 
     model_config = ConfigDict(extra="allow", str_strip_whitespace=True)
@@ -43,11 +45,45 @@ class Settings(Options):
     use_rslora: bool = False
     target_parameters: tuple[str, ...] = ()
     init_lora_weights: bool | str = Field(True, union_mode="left_to_right")
+    trainable_token_indices: list[int] | dict[str, list[int]] | None = None
+    token_indices: list[int] = Field(default_factory=list)
+    """Of an adapter that trains nothing but tokens."""
+
+    def scaling(self, module: str, rank: int) -> float:
+        """The rank is the factors' own, which `rank_pattern` only repeats."""
+        patterns = self.alpha_pattern.items()
+        alphas = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
+        alpha = next(alphas, self.lora_alpha)
+        return alpha / (rank**0.5 if self.use_rslora else rank)
+
+    def trained_tokens(self, module: str) -> list[int]:
+        listed = self.trainable_token_indices or self.token_indices
+        if isinstance(listed, list):
+            return listed
+        return next((tokens for key, tokens in listed.items() if module.endswith(key)), [])
 
 
-def read_settings(document: Mapping[str, Any]) -> Settings:
-    settings = Settings.parse(document, "adapter_config.json")
-    if (kind := settings.peft_type.upper()) != "LORA":
+class _MlxFactors(Options):
+    model_config = ConfigDict(extra="allow")
+
+    scale: float
+
+
+class MlxSettings(Options):
+    """mlx-lm saves all the arguments of its training run."""
+
+    model_config = ConfigDict(extra="allow", str_strip_whitespace=True)
+
+    model: str = ""
+    fine_tune_type: Literal["lora", "dora", "full"] = "lora"
+    lora_parameters: _MlxFactors | None = None
+
+
+def read_settings(document: Mapping[str, Any]) -> PeftSettings | MlxSettings:
+    if "lora_parameters" in document or "fine_tune_type" in document:
+        return MlxSettings.parse(document, _FILE)
+    settings = PeftSettings.parse(document, _FILE)
+    if (kind := settings.peft_type.upper()) not in ("LORA", "TRAINABLE_TOKENS"):
         raise ModelError(f"The adapter is of type {kind}, and only LORA is merged: {_SAVE_MERGED}.")
     for key, (what, remedy) in _REFUSED.items():
         if document.get(key):
