@@ -162,3 +162,10 @@ def test_a_folder_with_a_latin_1_name_is_refused_at_once(odd, llama, run, tmp_pa
     with pytest.raises(bitlathe.BitlatheError, match=r"not UTF-8.*rename"):
         run(*folders.values(), listeners=[heard := Recorder()])
     assert not heard.resumed
+
+
+def test_another_model_in_the_folder_is_neither_read_nor_counted(llama, run):
+    output = run(llama, scheme="Q8_0").output
+    (output / "another.gguf").write_bytes(b"not ours")
+    quality = bitlathe.evaluate(output, nsamples=1, seqlen=16)
+    assert quality.size == (output / "model-Q8_0.gguf").stat().st_size

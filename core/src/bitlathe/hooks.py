@@ -397,12 +397,13 @@ def bitlathe_checkpoint_staged(
     folder: Path,
     trust_remote_code: bool,
     disabled: list[str],
-    score: Callable[[int], Quality],
+    score: Callable[..., Quality],
 ) -> Quality | None:
     """A verified checkpoint waits in `folder` to be moved to `result.output`. Add files now.
 
     The next two arguments are the user's, for a listener that opens the checkpoint. `score(n)`
-    compares it with its source on n held-out sequences. The run reports a score that is returned.
+    compares it with its source on n held-out sequences, and `score(n, length)` on shorter ones.
+    The run reports a score that is returned, and does not publish a ruined one unless forced.
     """
 
 

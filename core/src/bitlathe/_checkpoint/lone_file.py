@@ -28,7 +28,7 @@ class LoneFile(ModelFiles):
         record = read_record(path.parent)
         if record and path.name in record.files:
             present = [name for name in record.files if (path.parent / name).is_file()]
-            names = [RECORD_FILE, *side_files(path.parent, present, all_code=False)]
+            names = [RECORD_FILE, *side_files(path.parent, present)]
             copy_files(path.parent, names, folder)
         super().__init__(folder, access)
         self.name = str(self._path)

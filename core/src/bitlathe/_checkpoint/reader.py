@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from bitlathe._plan.target import grid_limits
 from bitlathe._plugins.discovery import Catalog, Plugin
 from bitlathe._plugins.selection import Plugins, always_on
 from bitlathe._recipe.patterns import LayerIndex
+from bitlathe._recipe.record import read_record
 from bitlathe.contracts import (
     GridLimits,
     LayerSpec,
@@ -38,7 +40,7 @@ from bitlathe.contracts import (
     TensorSpec,
 )
 from bitlathe.contracts._recipe import scheme_fields
-from bitlathe.errors import ModelError, RecipeError
+from bitlathe.errors import BitlatheError, ModelError, RecipeError
 from bitlathe.manifest import WHOLE_ROW
 
 
@@ -154,7 +156,8 @@ class Checkpoint:
         manifest = self.packer.manifest
         if manifest.container:
             opener = partial(self._open, skeleton)
-            self.files.open_container(manifest.container, manifest.container_pattern, opener)
+            name = self._recorded_container(manifest.container_pattern or "") or manifest.container
+            self.files.open_container(name, manifest.container_pattern, opener)
         specs = self.files.specs()
         self.files.download(weights=True)
         found = self.plugins.call(hooks.bitlathe_find_packed, specs=specs, config=self.config)
@@ -165,6 +168,13 @@ class Checkpoint:
         width = 1024 * max(probe.group_size, 1)
         ending = "." + next(iter(self._describe((1024, width), probe, limits)))
         return {key.removesuffix(ending) for key in specs if key.endswith(ending)}
+
+    def _recorded_container(self, pattern: str) -> str | None:
+        """The user may keep other files of its kind beside it."""
+        with suppress(BitlatheError):  # the weights do not depend on the record
+            if record := read_record(self.files.folder):
+                return next((name for name in record.files if fnmatch(name, pattern)), None)
+        return None
 
     def _open(self, skeleton: Any, path: Path) -> StoredTensors:
         return self.plugins.call(

@@ -36,8 +36,8 @@ from bitlathe.errors import OutputError, PluginError, RecipeError
 
 OnLeader = Callable[[Callable[[], Any]], Any]
 """Runs an action in the one process that may touch the disk, and gives all of them its result."""
-Score = Callable[[Path, int], Quality]
-"""Scores the checkpoint in a folder, on so many sequences."""
+Score = Callable[..., Quality]
+"""Scores the checkpoint in a folder, on so many sequences, and if given of that length."""
 
 
 @dataclass(frozen=True)

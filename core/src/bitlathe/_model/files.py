@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -124,7 +125,9 @@ class ModelFiles:
             raise ModelError(f"{self.name} lacks {pattern or name}: download or copy it again.")
         self._fetch(parts)
         self._open_only(parts[0], opener)
-        self._further_parts = parts[1:]
+        # The folder may hold other models too. A split file's parts differ only in their numbers.
+        stems = [re.sub(r"-\d+-of-\d+", "", part) for part in parts]
+        self._further_parts = [parts[n] for n in range(1, len(parts)) if stems[n] == stems[0]]
 
     def _open_only(self, name: str, opener: Callable[[Path], StoredTensors]) -> None:
         self._files = {name: opener(self.folder / name)}
