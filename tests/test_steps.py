@@ -25,7 +25,7 @@ class Plugin(Base):
     @hookimpl
     def HOOK
 
-MANIFEST = StepManifest(**ABOUT, options=Own, calibration="CALIBRATION")
+MANIFEST = StepManifest(**ABOUT, options=Own, calibration="CALIBRATION", changes_output=CHANGES)
 """
 SCRAMBLE = """bitlathe_rescale_block(self, block):
         draws = lambda link: torch.rand(len(link.channels), generator=block.generator)
@@ -42,8 +42,9 @@ SHIFT = """bitlathe_rewrite_parameter(self, name, read):
 
 @pytest.fixture
 def step(install):
-    def add(hook, calibration="inputs", name="own"):
-        install("step", name, STEP.replace("HOOK", hook).replace("CALIBRATION", calibration))
+    def add(hook, calibration="inputs", name="own", changes_output=False):
+        code = STEP.replace("HOOK", hook).replace("CALIBRATION", calibration)
+        install("step", name, code.replace("CHANGES", str(changes_output)))
 
     return add
 
@@ -103,7 +104,9 @@ def test_rewrites_chain_reach_the_output_and_need_no_data(step, llama, run):
 
 def test_a_rewrite_reaches_experts_that_stay_in_float(step, saved, run):
     step(SHIFT, "none")
-    output = run(saved("qwen3_moe"), steps="own", ignore="experts").output
+    with pytest.raises(RecipeError, match="'own' would move this model's outputs"):
+        run(saved("qwen3_moe"), steps="own", ignore="experts")
+    output = run(saved("qwen3_moe"), steps="own", ignore="experts", force=True).output
     name = "model.layers.0.mlp.experts.2.down_proj.weight"
     assert tensors(output)[name].equal(2 * tensors(saved("qwen3_moe"))[name])
 
@@ -129,7 +132,7 @@ def test_the_network_runs_what_the_checkpoint_holds(step, saved, run):
 
 @pytest.mark.parametrize("moment", ["a block", "the tuned grids", "a damaged journal"])
 def test_steps_resume_to_the_same_bytes(moment, step, saved, run, tmp_path, monkeypatch):
-    step(SHIFT, "none")
+    step(SHIFT, "none", changes_output=True)
     model, output = saved("qwen3_moe"), tmp_path / "out"
     options = {"algo": "lathe", "steps": ["own", "balance", "distill:passes=1"], **DATA}
     write, written = Staging.write_weights, []
