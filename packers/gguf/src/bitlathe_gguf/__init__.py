@@ -6,6 +6,8 @@ from bitlathe.manifest import Capabilities, Options, PackerManifest
 from bitlathe_gguf._types import BLOCK_TYPES, MIXES, NUMBER_TYPES, PRESETS
 
 MODELFILE = "Modelfile"
+# What Ollama reads instead, when it takes a model from a Hub repository.
+TEMPLATE_FILE, PARAMS_FILE = "template", "params"
 
 
 class GgufOptions(Options):
@@ -28,7 +30,7 @@ MANIFEST = PackerManifest(
     },
     container="model.gguf",
     container_pattern="*.gguf",
-    container_files=(MODELFILE,),
+    container_files=(MODELFILE, TEMPLATE_FILE, PARAMS_FILE),
     capabilities=Capabilities(
         bits=(4, 5, 8),
         group_sizes=(32,),

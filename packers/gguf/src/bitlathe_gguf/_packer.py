@@ -1,5 +1,4 @@
 import math
-import re
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -34,6 +33,9 @@ from bitlathe_gguf import (
 )
 from bitlathe_gguf._architecture import language_config
 from bitlathe_gguf._mixes import mix_layers
+from bitlathe_gguf._ollama import files as ollama_files
+from bitlathe_gguf._ollama import running as ollama_running
+from bitlathe_gguf._ollama.translation import Translation, translate
 from bitlathe_gguf._tokenizer import Vocabulary
 from bitlathe_gguf._types import FLOAT_MIXES
 from bitlathe_gguf._writing import SUFFIX
@@ -46,6 +48,7 @@ _METADATA_BYTES, _BYTES_PER_TENSOR, _BYTES_PER_TOKEN = 4000, 128, 64
 class Gguf:
     options: GgufOptions
     _vocabularies: dict[frozenset[Path], Vocabulary] = field(default_factory=dict)
+    _translations: dict[Vocabulary, Translation] = field(default_factory=dict)
 
     @hookimpl
     def bitlathe_mix_layers(self, plan: Plan) -> list[PlannedLayer]:
@@ -113,17 +116,22 @@ class Gguf:
         remarks = _metadata.remarks(language_config(plan.layout))
         if vocabulary := self._vocabulary_at_hand(plan):
             remarks += vocabulary.remarks
+        llama_cli = f"llama-cli -m {{shell_folder}}/{name}"
         create = f"ollama create my-model -f {{shell_folder}}/{MODELFILE}"
-        return [
-            Runtime("llama.cpp", None, f"llama-cli -m {{shell_folder}}/{name}", tuple(remarks)),
-            Runtime("Ollama", None, create, tuple(remarks)),
-        ]
+        ollama = Runtime("Ollama", None, create, tuple(remarks))
+        if vocabulary:
+            translation, parameters = self._for_ollama(plan)
+            ollama_remarks = (*remarks, *translation.remarks, *ollama_files.remarks(parameters))
+            ollama = Runtime("Ollama", translation.refusal, create, ollama_remarks)
+        return [Runtime("llama.cpp", None, llama_cli, tuple(remarks)), ollama]
 
     @hookimpl
     def bitlathe_start_runtime(
         self, runtime: Runtime, folder: Path
     ) -> AbstractContextManager[RunningModel] | None:
-        return _llama_cpp.start(min(folder.glob("*.gguf"))) if runtime.name == "llama.cpp" else None
+        if runtime.name == "Ollama":
+            return ollama_running.start(folder)
+        return _llama_cpp.start(min(folder.glob("*.gguf")))
 
     @hookimpl
     def bitlathe_count_splits(self) -> list[int]:
@@ -149,10 +157,7 @@ class Gguf:
     def bitlathe_write_container(self, plan: Plan, tensors: StoredTensors, path: Path) -> None:
         vocabulary = self._vocabulary(plan)
         _writing.write(plan, tensors, path, vocabulary, self._rounds_tables(plan))
-        # A Modelfile has no escapes. Ollama stops at the file's own end tokens in any case.
-        stops = [text for text in vocabulary.end_texts if re.fullmatch(r'[^"\\\s]+', text)]
-        lines = [f"FROM ./{path.name}", *(f'PARAMETER stop "{text}"' for text in stops)]
-        (path.parent / MODELFILE).write_text("\n".join(lines) + "\n", encoding="utf-8")
+        ollama_files.write(path, *self._for_ollama(plan))
 
     @hookimpl
     def bitlathe_open_container(
@@ -188,6 +193,16 @@ class Gguf:
             size = language_config(plan.layout).vocab_size
             self._vocabularies[files] = Vocabulary(plan.source_folder, size)
         return self._vocabularies[files]
+
+    def _for_ollama(self, plan: Plan) -> tuple[Translation, dict[str, Any]]:
+        """The template and the parameters."""
+        vocabulary = self._vocabulary(plan)
+        end_texts, adds_bos = vocabulary.end_texts, vocabulary.framing.adds_bos
+        if vocabulary not in self._translations:
+            tokenizer, templates = vocabulary._tokenizer, vocabulary._templates
+            self._translations[vocabulary] = translate(tokenizer, templates, adds_bos, end_texts)
+        translation = self._translations[vocabulary]
+        return translation, ollama_files.parameters(plan.source_folder, end_texts, translation)
 
 
 def _is_multimodal(plan: Plan) -> bool:
