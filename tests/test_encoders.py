@@ -140,7 +140,7 @@ print((ours * theirs).sum(1).mean())  # the model's last module normalises them
 @pytest.mark.long
 def test_sentence_transformers_loads_a_real_model_with_its_pooling(run):
     name = "sentence-transformers/all-MiniLM-L6-v2"
-    result = run(name, algo="gptq", dataset=None, nsamples=4, seqlen=512, report_samples=2)
+    result = run(name, algo="gptq", bits=4, dataset=None, nsamples=4, seqlen=512, report_samples=1)
     assert "AutoModel.from_pretrained" in transformers_verdict(result).usage
     printed = subprocess.check_output(
         [sys.executable, "-c", COSINE, result.output, name], text=True

@@ -1,6 +1,9 @@
 """Each kind of head is scored by what it is for."""
 
+import json
+import re
 import shutil
+from pydoc_data.topics import topics
 
 import pytest
 import tiny
@@ -62,8 +65,10 @@ def test_scores_that_keep_their_order_but_not_their_values_are_ruined(choice, ru
     assert quality.measures[0].value == pytest.approx(float(0.5 / spreads.min()), rel=0.02)
 
 
-def test_the_end_of_an_answer_counts(run, tmp_path):
-    output = run(save("start or end of an answer", tmp_path / "in"), bits=8, force=True).output
+def test_an_answering_model_loads_and_the_end_of_an_answer_counts(run, readers, tmp_path):
+    result = run(save("start or end of an answer", tmp_path / "in"), bits=8, force=True)
+    readers.check_verdict(result, {"input_ids": tiny.token_rows(1)})
+    output = result.output
     edit_tensors(output, lambda stored: stored["qa_outputs.weight"][1].neg_())
     quality = bitlathe.evaluate(output, nsamples=4, seqlen=96, device="cpu")
     assert quality.measures[0].value == 0 and not quality.is_close
@@ -81,6 +86,8 @@ def test_always_giving_the_commonest_label_is_ruin():
 
 def test_a_lost_pooling_shows(run, tmp_path):
     source = save("nearest text", tmp_path / "source")
+    modules = [{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]
+    (source / "modules.json").write_text(json.dumps(modules))
     (source / "1_Pooling").mkdir()
     (source / "1_Pooling/config.json").write_text('{"pooling_mode_cls_token": true}')
     output = run(source, force=True).output
@@ -98,6 +105,30 @@ def test_an_embedding_model_gets_8_bits_unless_told_otherwise(tmp_path):
     assert "8 bits" in " ".join(bitlathe.plan(source).notes)
     assert bits(bits=4) == bits(scheme="W4A16") == bits(format="auto_awq") == 4
     assert bits(save("label", tmp_path / "classifier")) == 4
+
+
+@pytest.mark.long
+def test_a_real_embedding_model_keeps_its_neighbours_by_default(run):
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    manual = " ".join(" ".join(topics.values()).split())
+    sentences = list(dict.fromkeys(re.findall(r"[A-Z][a-z ,]{40,120}\.", manual)))[:300]
+    batch = tf.AutoTokenizer.from_pretrained(name)(sentences, padding=True, return_tensors="pt")
+    assert len(sentences) > 200
+
+    def nearest(model):
+        sums = (model(**batch)[0] * batch.attention_mask[..., None]).sum(1)
+        units = torch.nn.functional.normalize(sums)
+        return (units @ units.T).fill_diagonal_(-1).argmax(1)
+
+    expected = nearest(tf.AutoModel.from_pretrained(name))
+    default, small = run(name, **ONE), run(name, bits=4, **ONE)
+    kept, kept_at_4_bits = (
+        float((nearest(bitlathe.load(each.output)) == expected).float().mean())
+        for each in (default, small)
+    )
+    assert kept > 0.96 and default.quality.verdict.startswith("practically the same")
+    assert kept_at_4_bits < 0.93 and not small.quality.is_close
+    assert small.quality.top1_agreement == pytest.approx(kept_at_4_bits, abs=0.15)
 
 
 @pytest.mark.parametrize("prefix", ["model.", ""])

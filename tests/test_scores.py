@@ -52,6 +52,8 @@ def test_a_model_without_a_tokenizer_is_scored_on_random_ids(own_llama, run):
 
 
 def test_only_a_conversion_that_may_round_is_scored(own_llama, run, tmp_path):
+    # Otherwise another test's copy of the same weights would serve as the source.
+    edit_tensors(own_llama, lambda stored: stored["model.norm.weight"].mul_(1.01))
     first = run(own_llama, bits=3).output
 
     def convert(name, **options):
@@ -102,9 +104,9 @@ def test_ruin_is_called_so_in_valid_json(name, change, words, sound, checkpoint)
 def test_a_checkpoint_that_does_not_run_is_ruined_and_not_unscored(llama, run, monkeypatch):
     score = RunScorer.__call__
 
-    def damage_then_score(scorer, folder, count):
+    def damage_then_score(scorer, folder, *sizes):
         edit_tensors(folder, lambda stored: stored["model.norm.weight"].fill_(math.nan))
-        return score(scorer, folder, count)
+        return score(scorer, folder, *sizes)
 
     monkeypatch.setattr(RunScorer, "__call__", damage_then_score)
     result = run(llama, force=True, **DEFAULT_SCORE)
@@ -172,14 +174,15 @@ def test_another_tokenizer_is_never_the_same(words, checkpoint):
     assert done.exit_code == 3 and row["kl_divergence"] < 0.001
 
 
-def test_an_open_prompt_and_a_further_end_token_are_no_differences(own_llama, checkpoint):
+def test_an_open_prompt_and_a_further_end_token_are_no_differences(own_llama, run):
     tokenizer = tiny.tokenizer()
     tokenizer.add_bos_token = tokenizer.add_eos_token = True
     tokenizer.save_pretrained(own_llama)
     assert tokenizer.from_pretrained(own_llama)("a").input_ids[-1] == tiny.EOS
     set_in("generation_config.json", eos_token_id=3)(own_llama)
-    set_in("generation_config.json", eos_token_id=[3, tiny.EOS])(checkpoint)
-    quality = bitlathe.evaluate(checkpoint, source=own_llama, **FEW)
+    result = run(own_llama, bits=8, **DEFAULT_SCORE)
+    assert tokenizer.from_pretrained(result.output)("a").input_ids[-1] != tiny.EOS
+    quality = result.quality
     assert quality.verdict == "practically the same as the source"
 
 

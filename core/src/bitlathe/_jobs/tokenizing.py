@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from bitlathe._data.batches import load_tokenizer
 from bitlathe._jobs import probes
 from bitlathe._model.files import ModelFiles, read_json
 from bitlathe._model.model import Model
 from bitlathe._model.side_files import is_document
+from bitlathe._model.tokenizer import load_tokenizer
 from bitlathe._support.text import some
 from bitlathe.contracts import Quality
 from bitlathe.errors import ModelError

@@ -6,6 +6,8 @@ from torch import Tensor
 from bitlathe.contracts import Measure
 
 _NEIGHBOURS = 10
+# The very nearest changes two to three times as often as one of the ten.
+_KEPT_LIMITS = (0.98, 0.96, 0.8, 0.2)
 # Finding a neighbour gets harder among more texts, so many are searched in pools of at most this.
 _POOL = 512
 _ERROR_LIMITS = (0.05, 0.2, 0.5)
@@ -25,7 +27,7 @@ def of_embeddings(expected: Tensor, found: Tensor) -> list[Measure]:
         count = min(_NEIGHBOURS, max(len(pool) // _NEIGHBOURS, 1))
         wanted, got = (cosines(each).topk(count).indices for each in (source_pool, pool))
         kept.append((wanted[:, :, None] == got[:, None, :]).any(-1).double().mean(-1))
-    return [Measure("Neighbours kept", float(torch.cat(kept).mean()), (0.96, 0.88, 0.7, 0.2))]
+    return [Measure("Neighbours kept", float(torch.cat(kept).mean()), _KEPT_LIMITS)]
 
 
 def of_scores(expected: Tensor, found: Tensor) -> list[Measure]:

@@ -69,7 +69,8 @@ def _neighbours(embeddings: Tensor) -> Iterator[Prediction]:
 
 def _pooling(folder: Path) -> str:
     """By sentence-transformers' names, in either way that it stores them."""
-    path = next(folder.glob(tasks.POOLING_FILES), None)
+    is_used = (folder / "modules.json").exists()
+    path = next(folder.glob(tasks.POOLING_FILES), None) if is_used else None
     try:
         settings = dict(json.loads(path.read_bytes())) if path else {}
     except (ValueError, TypeError) as error:

@@ -15,7 +15,7 @@ from bitlathe_encoders._headless import lacks_head
 _SENTENCES, _PASSAGES, _PAIRS = (64, 96), (16, 128), (12, 256)
 _CLASSIFIER = "AutoModelForSequenceClassification"
 
-# At 4 bits, a quarter of all sentences get another nearest neighbour.
+# At 4 bits, a tenth or more of all sentences get another nearest neighbour. At 8, a hundredth.
 EMBEDDING = Task(
     "AutoModel", "nearest text", default_bits=8, sample=_SENTENCES, measure=measures.of_embeddings
 )
