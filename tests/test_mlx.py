@@ -1,18 +1,25 @@
 """MLX folders, as mlx-lm loads them."""
 
+import itertools
 import json
 import os
 import shutil
+import sys
+from functools import partial
 
 import numpy as np
 import pytest
 import tiny
 import torch
+from config_changes import build
+from outputs import edit_json
 from test_gguf import LLAMA3, LONGROPE, TWO_ROPES
 
 import bitlathe
-from bitlathe.errors import ModelError, RecipeError
-from bitlathe_mlx._runtimes import FAMILIES
+from bitlathe.contracts import Chat
+from bitlathe.errors import MissingRuntimeError, ModelError, RecipeError
+from bitlathe_mlx import _running
+from bitlathe_mlx._families import FAMILIES
 
 os.environ["MLX_DISABLE_COMPILE"] = "1"  # which would call a C++ compiler for each model
 mx = pytest.importorskip("mlx.core")
@@ -106,3 +113,72 @@ def test_a_cut_file(llama, run):
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(ModelError, match="truncated"):
         bitlathe.verify(path.parent)
+
+
+def checks(folder):
+    return {check.name: check for check in bitlathe.verify(folder, runtime="mlx-lm").checks}
+
+
+def failures(folder):
+    return {name: check.detail for name, check in checks(folder).items() if check.passed is False}
+
+
+@pytest.fixture
+def source(tmp_path):
+    """Its vocabulary is not padded, as mlx-lm prints the text of token 0 for any padding."""
+    return tiny.save(build("llama", {"vocab_size": len(tiny.tokenizer())}), tmp_path / "source")
+
+
+@pytest.mark.parametrize("ends", [0, [9, 0], None], ids=str)
+def test_verify_passes_and_mlx_lm_stops_at_every_end_token(ends, source, run):
+    edit_json(source / "generation_config.json", lambda own: own.update(eos_token_id=ends))
+    found = checks(run(source, format="mlx").output)
+    assert {"Tokens", "Text", "Prompt, several turns", "Logits", "Stop", "Answer"} <= found.keys()
+    assert [check for check in found.values() if not check.passed] == []
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "failing"),
+    [
+        ("config.json", {"rope_traditional": True}, "Logits"),
+        ("config.json", {"model_file": "absent.py"}, "Load"),
+        ("generation_config.json", {"eos_token_id": 0}, "Stop"),  # it takes 0 for none
+    ],
+    ids=str,
+)
+def test_verify_finds_what_only_mlx_lm_misreads(file, change, failing, source, run):
+    output = run(source, format="mlx").output
+    edit_json(output / file, lambda settings: settings.update(change))
+    assert failures(output).keys() - {"Answer"} == {failing}
+
+
+def test_verify_finds_another_prompt_and_other_text(own_llama, run):
+    # mlx-lm sets enable_thinking by itself, and takes an added token's ü for a single byte.
+    tokenizer = tiny.tokenizer(tiny.TEMPLATE + "{{ enable_thinking is defined }}")
+    tokenizer.add_tokens(["Grüße, señor"])
+    tokenizer.save_pretrained(own_llama)
+    found = failures(run(own_llama, format="mlx").output)
+    assert "</s>True" in found["Prompt, one turn"]
+    assert "Grüße" in found["Text"]
+
+
+def test_tool_calls_come_back_by_mlx_lms_parser(own_llama, run, monkeypatch):
+    tiny.tokenizer(tiny.TEMPLATE + "{# <tool_call> tool_call.name #}").save_pretrained(own_llama)
+    chat = Chat([{"role": "user", "content": "Hi"}])
+    call = {"name": "get_weather", "arguments": {"city": "Paris"}}
+    with _running.start(run(own_llama, format="mlx").output, trust_remote_code=False) as running:
+        text = f"<tool_call>{json.dumps(call)}</tool_call><tool_call>{{</tool_call></s>"
+        # A random model calls nothing, so its words are put into its mouth.
+        tokens = itertools.chain(running.tokenize(text)[1:], itertools.repeat(0))
+        generate = partial(mlx_lm.stream_generate, sampler=lambda _: mx.array([next(tokens)]))
+        monkeypatch.setattr(mlx_lm, "stream_generate", generate)
+        answer = running.answer(chat, max_tokens=200)
+    assert answer.stopped
+    assert answer.tool_calls == [call]
+
+
+def test_verify_says_how_to_install_mlx_lm(llama, run, monkeypatch):
+    output = run(llama, format="mlx").output
+    monkeypatch.setitem(sys.modules, "mlx_lm", None)
+    with pytest.raises(MissingRuntimeError, match="pip install mlx-lm"):
+        bitlathe.verify(output, runtime="mlx-lm")

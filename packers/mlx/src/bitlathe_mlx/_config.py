@@ -1,4 +1,4 @@
-"""What config.json tells mlx-lm: each module's bits, and the model in the keys that it knows."""
+"""The quantization settings in config.json: each module's bits and group size."""
 
 import re
 from collections.abc import Mapping
@@ -11,16 +11,6 @@ from bitlathe_mlx import AFFINE
 from bitlathe_mlx._names import from_mlx, splits_mlp, to_mlx
 
 _WHERE = "in its MLX settings"
-_FULL, _SLIDING = "full_attention", "sliding_attention"
-# A config.json may leave these to defaults, which mlx-lm lacks or has otherwise.
-_NEEDED = (
-    *("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size", "rms_norm_eps"),
-    *("num_attention_heads", "num_key_value_heads", "head_dim", "max_position_embeddings"),
-    *("attention_bias", "mlp_bias", "tie_word_embeddings", "sliding_window"),
-    *("num_experts", "num_experts_per_tok", "norm_topk_prob", "moe_intermediate_size"),
-    *("decoder_sparse_step", "mlp_only_layers", "query_pre_attn_scalar"),
-    *("logits_scaling", "attention_multiplier", "embedding_multiplier", "residual_multiplier"),
-)
 
 
 class _Settings(Dialect):
@@ -76,40 +66,3 @@ def read_config(document: Mapping[str, Any]) -> Reading | None:
 
 def _fields(settings: _Settings) -> dict[str, Any]:
     return {"bits": settings.bits, "group_size": settings.group_size}
-
-
-def model_config(
-    plan: Plan, source: Mapping[str, Any], config: Mapping[str, Any]
-) -> dict[str, Any]:
-    resolved = plan.layout.model.config
-    needed = {key: getattr(resolved, key, None) for key in _NEEDED}
-    document = dict(source) | {key: value for key, value in needed.items() if value is not None}
-    document["quantization"] = {key: own for key, own in config.items() if key != "quant_method"}
-    if resolved.model_type == "granitemoehybrid":
-        kinds = resolved.layer_types
-        document["layer_types"] = ["attention" if kind == _FULL else "mamba" for kind in kinds]
-    return document | _old_rope_keys(resolved)
-
-
-def rope_of(config: Any) -> dict[str, Any]:
-    parameters = getattr(config, "rope_parameters", None) or {}
-    return dict(parameters.get(_FULL, parameters))
-
-
-def sliding_period(config: Any) -> int:
-    return [*config.layer_types, _FULL].index(_FULL) + 1
-
-
-def _old_rope_keys(config: Any) -> dict[str, Any]:
-    """transformers 5 saves `rope_parameters`. Without these, mlx-lm silently takes a default."""
-    if not (rope := rope_of(config)):
-        return {}
-    keys = {"rope_theta": rope.pop("rope_theta")}
-    if "partial_rotary_factor" in rope:
-        keys["partial_rotary_factor"] = rope.pop("partial_rotary_factor")
-    if rope["rope_type"] != "default":
-        keys["rope_scaling"] = rope | {"type": rope["rope_type"]}
-    if _SLIDING in config.rope_parameters:
-        keys["rope_local_base_freq"] = config.rope_parameters[_SLIDING]["rope_theta"]
-        keys["sliding_window_pattern"] = sliding_period(config)
-    return keys

@@ -1,6 +1,7 @@
 """w = scale * code + bias, with each row's codes as one stream of bits."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from bitlathe.contracts import (
     Plan,
     QuantizedWeight,
     Reading,
+    RunningModel,
     Runtime,
     Scheme,
     StoredTensors,
@@ -23,7 +25,7 @@ from bitlathe.contracts import (
 )
 from bitlathe.hooks import hookimpl
 from bitlathe.manifest import Options
-from bitlathe_mlx import _config, _container, _runtimes
+from bitlathe_mlx import _config, _container, _model_config, _running, _runtimes
 
 
 @dataclass(eq=False)
@@ -42,11 +44,17 @@ class Mlx:
     def bitlathe_write_model_config(
         self, plan: Plan, model_config: Mapping[str, Any], config: Mapping[str, Any]
     ) -> dict[str, Any]:
-        return _config.model_config(plan, model_config, config)
+        return _model_config.for_mlx_lm(plan, model_config, config)
 
     @hookimpl
     def bitlathe_check_runtimes(self, plan: Plan) -> list[Runtime]:
         return [_runtimes.mlx_lm(plan)]
+
+    @hookimpl
+    def bitlathe_start_runtime(
+        self, folder: Path, trust_remote_code: bool
+    ) -> AbstractContextManager[RunningModel]:
+        return _running.start(folder, trust_remote_code)
 
     @hookimpl
     def bitlathe_count_splits(self) -> list[int]:

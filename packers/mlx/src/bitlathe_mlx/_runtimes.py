@@ -1,52 +1,65 @@
 """Whether mlx-lm will load a planned checkpoint, and run it as transformers would."""
 
-from bitlathe.contracts import Plan, Runtime
-from bitlathe_mlx._config import rope_of, sliding_period
+from typing import Any
 
-_ANY_ROPE = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
-# The model types that the tests run in it, and the kinds of RoPE that it reads for each.
-FAMILIES = {
-    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "gemma3_text"), _ANY_ROPE),
-    **dict.fromkeys(("granite", "granitemoe"), _ANY_ROPE),
-    **dict.fromkeys(("mixtral", "qwen3_moe", "gemma2", "granitemoehybrid"), ("default",)),
-    "phi3": ("default", "longrope"),
-}
+from bitlathe.contracts import Layout, Plan, Runtime
+from bitlathe_mlx._families import FAMILIES, head_size
+from bitlathe_mlx._rope import FULL, SLIDING, rope_fault, sliding_period
 
 
 def mlx_lm(plan: Plan) -> Runtime:
-    config, remarks = plan.layout.model.config, []
-    window = getattr(config, "sliding_window", None)
-    if window and config.model_type != "gemma3_text" and window < config.max_position_embeddings:
-        remarks.append(f"it slides no window, so it is exact only within {window} tokens")
-    if rope_of(config).get("rope_type") == "longrope":
-        remarks.append("it takes LongRoPE's factors for long texts at every length")
     usage = "mlx_lm.generate --model {shell_folder} --prompt Hello"
-    return Runtime("mlx-lm", _fault(plan), usage, tuple(remarks))
+    return Runtime("mlx-lm", _fault(plan), usage, _remarks(plan.layout.model.config))
+
+
+def _remarks(config: Any) -> tuple[str, ...]:
+    if config.model_type not in FAMILIES or config.model_type == "gemma3_text":
+        return ()
+    window = getattr(config, "sliding_window", None)
+    slides = SLIDING in (getattr(config, "layer_types", None) or [SLIDING])
+    if window and slides and window < config.max_position_embeddings:
+        return (f"it slides no window, so it is exact only within {window} tokens",)
+    return ()
 
 
 def _fault(plan: Plan) -> str | None:
-    config = plan.layout.model.config
-    kind, layer_types = config.model_type, getattr(config, "layer_types", None) or []
-    if plan.layout.task:
-        return "it loads only decoders with an output layer"
-    if kind not in FAMILIES:
-        return f"it is not known to load the model type {kind} (it is for {', '.join(FAMILIES)})"
-    if (rope := rope_of(config).get("rope_type", "default")) not in FAMILIES[kind]:
-        return f"it ignores the RoPE scaling {rope} of a {kind} model"
-    if kind == "gemma2" and not plan.layout.is_tied:
-        return "it needs Gemma 2's output layer tied"
-    if kind == "gemma3_text":
-        period = sliding_period(config)
-        if any(
-            (own == "full_attention") != (n % period == 0) for n, own in enumerate(layer_types, 1)
-        ):
-            return "it needs sliding windows that recur regularly"
-    if kind == "granitemoehybrid" and any("mamba" in name for name in plan.layout.layers):
-        return "it is not known to load Mamba layers"
+    if fault := _model_fault(plan.layout):
+        return f"{fault}, so use another --format"
     if conflicts := plan.fused_conflicts:
         return f"the experts {next(iter(conflicts))} differ in scheme"
-    return (
-        f"it takes no extra tensor, such as {plan.layout.unloaded[0]}"
-        if plan.layout.unloaded
-        else None
-    )
+    return None
+
+
+def _model_fault(layout: Layout) -> str | None:
+    config = layout.model.config
+    kind = config.model_type
+    if layout.task or not getattr(config, "is_causal", True):
+        return "it loads only decoders with an output layer"
+    if not (family := FAMILIES.get(kind)):
+        return f"it is not known to load the model type {kind} (it is for {', '.join(FAMILIES)})"
+    for key, harmless in family.needs.items():
+        if (value := getattr(config, key, None)) not in harmless:
+            return f"it cannot run a {kind} model whose {key} is {value}"
+    is_split_evenly = head_size(config) * config.num_attention_heads == config.hidden_size
+    if not (family.reads_head_dim or is_split_evenly):
+        return f"it cannot run a {kind} model whose head_dim is not its width over its heads"
+    if fault := rope_fault(config, family.rope_types) or _family_fault(layout):
+        return fault
+    return f"it takes no extra tensor, such as {layout.unloaded[0]}" if layout.unloaded else None
+
+
+def _family_fault(layout: Layout) -> str | None:
+    config = layout.model.config
+    if config.model_type == "gemma2":
+        if not layout.is_tied:
+            return "it needs Gemma 2's output layer tied"
+        if not (config.attn_logit_softcapping and config.final_logit_softcapping):
+            return "it needs both of Gemma 2's soft caps"
+    if config.model_type == "gemma3_text":
+        period, depth = sliding_period(config), config.num_hidden_layers
+        regular = [SLIDING if (n + 1) % period else FULL for n in range(depth)]
+        if config.layer_types != regular or period > depth:
+            return "it needs layers of full attention that recur regularly"
+    if config.model_type == "granitemoehybrid" and set(config.layer_types) != {FULL}:
+        return "it is not known to load Mamba layers"
+    return None
