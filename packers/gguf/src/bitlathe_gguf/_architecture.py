@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
+from transformers import CONFIG_MAPPING
 
 from bitlathe.contracts import Layout
 
 EMBEDDINGS, HEAD = "token_embd", "output"
+FULL, SLIDING = "full_attention", "sliding_attention"
 _LLAMA = {
     "embed_tokens": EMBEDDINGS,
     "norm": "output_norm",
@@ -65,6 +67,10 @@ class Architecture:
     rope_types: tuple[str, ...] = ("default", "linear")
     rotates_neighbours: bool = False
     """Whether its RoPE pairs neighbouring outputs, where transformers pairs two halves."""
+    rotates_partly: bool = False
+    """Whether transformers heeds `partial_rotary_factor`."""
+    reads_head_size: bool = True
+    """If not, llama.cpp divides the width by the number of heads."""
     decoder: str = "model"
     head: str = "lm_head"
 
@@ -72,14 +78,20 @@ class Architecture:
     def is_gemma(self) -> bool:
         return self.name.startswith("gemma")
 
+    @property
+    def has_experts(self) -> bool:
+        return "ffn_gate_inp" in self.modules.values()
 
-_SILU = {"hidden_act": ("silu",)}
+
+_SILU = {"hidden_act": ("silu", "swish")}
 _NO_BIAS = {"attention_bias": (False,)}
 _GELU = {
-    "hidden_activation": ("gelu_pytorch_tanh", "gelu"),
+    "hidden_activation": ("gelu_pytorch_tanh", "gelu", "gelu_new", "gelu_fast"),
     "use_bidirectional_attention": (False, None),
 }
-_LLAMA_ROPES = ("default", "linear", "llama3")
+# Not for Qwen3, which Ollama runs with code of its own that drops YaRN's attention factor.
+_WITH_YARN = ("default", "linear", "yarn")
+_LLAMA_ROPES = (*_WITH_YARN, "llama3")
 _ALL_SPARSE: dict[str, tuple[Any, ...]] = {
     "norm_topk_prob": (True,),
     "decoder_sparse_step": (1,),
@@ -90,21 +102,29 @@ _DENSE = {"num_local_experts": (0, None), "position_embedding_type": ("rope",)}
 ARCHITECTURES = {
     "llama": Architecture("llama", _LLAMA, _SILU, _LLAMA_ROPES, rotates_neighbours=True),
     "mistral": Architecture("llama", _LLAMA, _SILU, _LLAMA_ROPES, rotates_neighbours=True),
-    "mixtral": Architecture("llama", _with_experts("mlp", "gate"), _SILU, rotates_neighbours=True),
-    "qwen2": Architecture("qwen2", needs=_SILU),
+    "mixtral": Architecture(
+        "llama", _with_experts("mlp", "gate"), _SILU, _LLAMA_ROPES, rotates_neighbours=True
+    ),
+    "qwen2": Architecture("qwen2", _LLAMA, _SILU, _WITH_YARN, reads_head_size=False),
     "qwen3": Architecture("qwen3", needs=_SILU | _NO_BIAS),
     "qwen3_moe": Architecture(
         "qwen3moe", _with_experts("mlp", "gate"), {**_SILU, **_NO_BIAS, **_ALL_SPARSE}
     ),
     "gemma2": Architecture("gemma2", _GEMMA, {**_GELU, **_NO_BIAS, "tie_word_embeddings": (True,)}),
     "gemma3_text": Architecture("gemma3", _GEMMA, {**_GELU, **_NO_BIAS}),
-    "phi3": Architecture("phi3", _PHI3, _SILU, ("default", "longrope")),
-    "granite": Architecture("granite", needs=_SILU, rotates_neighbours=True),
+    "phi3": Architecture(
+        "phi3", _PHI3, _SILU, ("default", "longrope"), rotates_partly=True, reads_head_size=False
+    ),
+    "granite": Architecture("granite", _LLAMA, _SILU, _WITH_YARN, rotates_neighbours=True),
     "granitemoehybrid": Architecture(
-        "granite", _GRANITE_4, {**_SILU, **_DENSE}, rotates_neighbours=True
+        "granite", _GRANITE_4, {**_SILU, **_DENSE}, _WITH_YARN, rotates_neighbours=True
     ),
     "granitemoe": Architecture(
-        "granitemoe", _with_experts("block_sparse_moe", "router"), _SILU, rotates_neighbours=True
+        "granitemoe",
+        _with_experts("block_sparse_moe", "router"),
+        _SILU,
+        _WITH_YARN,
+        rotates_neighbours=True,
     ),
     "gpt_neox": Architecture(
         "gptneox",
@@ -114,6 +134,8 @@ ARCHITECTURES = {
             "attention_bias": (True,),
             "tie_word_embeddings": (False,),
         },
+        rotates_partly=True,
+        reads_head_size=False,
         decoder="gpt_neox",
         head="embed_out",
     ),
@@ -168,6 +190,13 @@ def module_of(name: str, architecture: Architecture) -> tuple[str, Place] | None
             module = f"{architecture.decoder}.{pattern.replace('#', str(block))}"
             return module, Place(tuple(roles.split()), block)
     return None
+
+
+def declared(config: Any, name: str) -> Any:
+    """None for a key that the family's config lacks: it is a leftover, which the model ignores."""
+    family = CONFIG_MAPPING[config.model_type]
+    is_declared = hasattr(family, name) or name in family.attribute_map.values()
+    return getattr(config, name, None) if is_declared else None
 
 
 def head_size(config: Any) -> int:

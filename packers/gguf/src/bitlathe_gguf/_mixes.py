@@ -5,7 +5,7 @@ from typing import Any
 
 from bitlathe.contracts import Plan, PlannedLayer
 from bitlathe.errors import RecipeError
-from bitlathe_gguf._architecture import EMBEDDINGS, HEAD, language_config, place_of
+from bitlathe_gguf._architecture import EMBEDDINGS, HEAD, declared, language_config, place_of
 from bitlathe_gguf._blocks import SCHEMES, TYPE_NAMES
 from bitlathe_gguf._types import BLOCK_TYPES, FLOAT_MIXES, MIXES, PRESETS, SUPER_BLOCK
 
@@ -43,10 +43,9 @@ class _Block:
     @classmethod
     def of(cls, number: int, config: Any) -> "_Block":
         heads = config.num_attention_heads
-        shared = heads // getattr(config, "num_key_value_heads", heads)
-        return cls(
-            number, config.num_hidden_layers, shared, getattr(config, "num_local_experts", 0)
-        )
+        shared = heads // (declared(config, "num_key_value_heads") or heads)
+        experts = declared(config, "num_local_experts") or 0
+        return cls(number, config.num_hidden_layers, shared, experts)
 
     @property
     def is_early(self) -> bool:
