@@ -308,3 +308,11 @@ def test_accents_are_composed_and_stray_spaces_dropped(tmp_path):
     assert [row.text for row in rows] == ["caf\u00e9", code]
     (table := tmp_path / "typed.csv").write_text('id, prompt, answer\n1, "Q, or not?", ANSWER \n')
     assert read(table) == [Row(messages=[turn("user", "Q, or not?"), ANSWER])]
+
+
+def test_a_tools_keys_come_in_a_servers_order_and_an_unusual_one_is_named():
+    tool = {"function": {"note": "N", "description": "D", "name": "f"}, "type": "function"}
+    (row,) = read([{"messages": CHAT, "tools": [tool]}], notices=(notices := []))
+    assert list(row.tools[0]) == ["type", "function"]
+    assert list(row.tools[0]["function"]) == ["name", "description", "note"]
+    assert len(notices) == 1 and "unusual key 'note'" in notices[0]

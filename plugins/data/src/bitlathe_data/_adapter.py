@@ -12,7 +12,8 @@ from bitlathe.contracts import DataSource, Row
 from bitlathe.errors import DataError
 from bitlathe.hooks import hookimpl
 from bitlathe.manifest import Options
-from bitlathe_data._chats import USUAL_ROLES
+from bitlathe_data._cells import trimmed
+from bitlathe_data._chats import unusual
 from bitlathe_data._columns import AUDIO
 from bitlathe_data._files import FILE_ENDINGS, arrow_rows, read_file, refuse_lfs_pointer
 from bitlathe_data._layouts import Layouts
@@ -49,9 +50,8 @@ class Data:
                 tell("--dataset-column has no effect on rows without column names")
             for column in left_out:
                 leave_out(column)
-            for role in (message["role"] for message in row.messages):
-                if role not in USUAL_ROLES:
-                    tell(f"the unusual role {role!r:.40} goes to the chat template as it is")
+            for what in unusual(row.messages, row.tools):
+                tell(f"the unusual {what} goes to the chat template as it is")
             yield _well_formed(row, tell)
 
 
@@ -125,7 +125,7 @@ def _well_formed(row: Row, notice: Callable[[str], None]) -> Row:
             return value
         if _SURROGATE.search(value):
             notice("halves of characters (lone surrogates) are dropped")
-            value = value.encode("utf-16", "surrogatepass").decode("utf-16", "ignore")
+            value = trimmed(value.encode("utf-16", "surrogatepass").decode("utf-16", "ignore"))
         return unicodedata.normalize("NFC", value)
 
     return replace(row, text=mend(row.text), messages=mend(row.messages), tools=mend(row.tools))

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from bitlathe.errors import DataError
@@ -12,7 +12,8 @@ from bitlathe_data._parts import read_body
 
 Message = dict[str, Any]
 
-USUAL_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+_TOOL_KEYS = ("id", "type", "function", "name", "description", "parameters", "strict", "arguments")
+_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _ROLES = {
     "human": "user",
     "gpt": "assistant",
@@ -75,7 +76,26 @@ def parse_tools(value: Any) -> list[dict[str, Any]]:
     tools = [structure(tool) for tool in _listed(value)]
     if not all(_names_a_function(tool) for tool in tools):
         return []
-    return [_as_function(tool) for tool in tools]
+    return [_in_usual_order(_as_function(tool)) for tool in tools]
+
+
+def unusual(messages: list[Message], tools: list[dict[str, Any]]) -> Iterator[str]:
+    """What a server would not send, and may be a slip."""
+    for message in messages:
+        if message["role"] not in _USUAL_ROLES:
+            yield f"role {message['role']!r:.40}"
+    for tool in tools:
+        for key in (*tool, *tool.get("function", ())):
+            if key not in _TOOL_KEYS:
+                yield f"key {key!r:.40} of a tool"
+
+
+def _in_usual_order(tool: Mapping[str, Any]) -> dict[str, Any]:
+    """Templates print tools and calls as JSON, and a server would have ordered their keys so."""
+    ordered = {key: tool[key] for key in _TOOL_KEYS if key in tool} | dict(tool)
+    if isinstance(function := ordered.get("function"), Mapping):
+        ordered["function"] = _in_usual_order(function)
+    return ordered
 
 
 def _message(turn: Mapping[Any, Any]) -> Message:
@@ -119,7 +139,7 @@ def _tool_call(call: Any) -> dict[str, Any]:
             break
     if not isinstance(arguments, Mapping):
         raise DataError(f"the arguments of its call to {function['name']} are not a JSON object")
-    return {**call, "function": {**function, "arguments": arguments}}
+    return _in_usual_order({**call, "function": {**function, "arguments": arguments}})
 
 
 def _listed(value: Any) -> list[Any]:
