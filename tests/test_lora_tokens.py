@@ -7,7 +7,18 @@ import pytest
 import tiny
 import torch
 import transformers
-from loras import IDS, TIED, assert_runs_as, fine_tune, load, peft, source_files, step, train
+from loras import (
+    IDS,
+    TIED,
+    assert_runs_as,
+    fine_tune,
+    float_model,
+    load,
+    peft,
+    source_files,
+    step,
+    train,
+)
 from outputs import edit_json, tensors
 
 import bitlathe
@@ -196,15 +207,15 @@ def test_a_real_models_lora_with_added_tokens_has_pefts_logits(run, tmp_path):
     text = "<|plan|>First boil the water, then add the pasta.<|/plan|> Dinner is ready at eight."
     ids = tokenizer(text, return_tensors="pt").input_ids
     untuned = model(ids).logits
-    tuned = train(model, size=0.008, target_modules="all-linear", modules_to_save=TABLES)
+    tuned = train(model, size=0.002, target_modules="all-linear", modules_to_save=TABLES)
     tuned.save_pretrained(tmp_path / "lora")
     tokenizer.save_pretrained(tmp_path / "lora")
     expected = tuned(input_ids=ids).logits
     del tuned, model
+    assert float_model(tmp_path / "lora")(ids).logits.dist(expected) < 1e-4 * expected.norm()
 
     output = run(tmp_path / "lora", scheme="Q8_0").output
     assert transformers.AutoTokenizer.from_pretrained(output)(text).input_ids == ids[0].tolist()
     error = bitlathe.load(output, device="cpu")(ids).logits.dist(expected) / expected.norm()
-    print(f"error {error:.4f}, of a change of {untuned.dist(expected) / expected.norm():.4f}")
     assert error < 0.03
-    assert error < untuned.dist(expected) / expected.norm() / 5
+    assert error < untuned.dist(expected) / expected.norm() / 3

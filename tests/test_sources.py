@@ -89,7 +89,8 @@ def test_nothing_is_lost_and_nothing_stale_is_copied(format, run, tmp_path):
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_bytes(b"{}\r\n")
     # transformers refuses to save this one.
-    (source / "generation_config.json").write_text('{"do_sample": false, "temperature": 0.1}')
+    settings = {"do_sample": False, "temperature": 0.1, "eos_token_id": tiny.EOS}
+    (source / "generation_config.json").write_text(json.dumps(settings))
 
     output = run(source, algo="gptq", format=format).output
     before, after = files(source), files(output)
