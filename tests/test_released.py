@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from outputs import Recorder, tensors
+from outputs import Recorder, edit_json, tensors
 from readers import ROOT
 from surface import breaks, commands, hook_specs, positions, public_modules, reorderings, surface
 
@@ -155,6 +155,18 @@ def test_a_released_unfinished_run_resumes(stored):
     )
     assert heard.resumed == [True, False]
     assert torch.equal(tensors(result.output)[name], written)
+
+
+def test_a_released_unfinished_run_resumes_if_its_data_now_reads_differently(stored):
+    state = Path("unfinished/.bitlathe-work/state.json")
+    edit_json(state, lambda own: own["provenance"].update(data_digest="sha256:as it was read"))
+    options = {"dataset": "rows.jsonl", "nsamples": 4, "seqlen": 32, "report_samples": 0}
+    heard = Recorder()
+    bitlathe.quantize(
+        "source", "unfinished", listeners=[heard], device="cpu", quiet=True, **options
+    )
+    assert heard.resumed == [True, False]
+    assert any("differ in the calibration data" in notice for notice in heard.notices)
 
 
 @pytest.mark.parametrize("algorithm", ["autoround", "lathe"])

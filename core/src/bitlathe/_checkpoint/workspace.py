@@ -52,9 +52,13 @@ def begun_by_another_release(output: Path) -> Recipe | None:
     with suppress(OSError, ValueError, RecipeError):
         stored = json.loads((output / WORK_FOLDER / _STATE_FILE).read_text())
         state = _State.parse(stored, "its state")
-        if state.provenance.versions.get("bitlathe") != version("bitlathe"):
+        if _release(state.provenance) != version("bitlathe"):
             return state.recipe
     return None
+
+
+def _release(provenance: Provenance) -> str | None:
+    return provenance.versions.get("bitlathe")
 
 
 class Workspace:
@@ -117,7 +121,8 @@ class Workspace:
 
     def tolerated_changes(self, provenance: Provenance) -> list[str]:
         old = self._state.provenance if self._state else provenance
-        return sorted(key for key in _TOLERATED if getattr(old, key) != getattr(provenance, key))
+        keys = sorted([*_TOLERATED, "data_digest"])
+        return [_WORDS.get(k, k) for k in keys if getattr(old, k) != getattr(provenance, k)]
 
     def check_names(self, subfolder: str, names: list[str]) -> None:
         """Refuse to replace anything, unless asked to or finishing our own interrupted move."""
@@ -140,6 +145,9 @@ class Workspace:
         if self._state and self.has_progress:
             compared = {"recipe", "provenance"}
             old, new = (s.model_dump(include=compared) for s in (self._state, state))
+            if _release(self._state.provenance) != _release(provenance):
+                # Another release may read the very same file into other tokens.
+                old["provenance"]["data_digest"] = provenance.data_digest
             if not (changes := list(_differences(old, new))):
                 return self._state.allocation
             self._require_overwrite(some(changes, 6))
