@@ -26,7 +26,7 @@ for shard in Path(model).glob("*.safetensors"):  # so that both start from a war
 
 outputs = {name: work / f"fp8-{name}" for name in ("bitlathe", "llm-compressor")}
 ours = [sys.executable, "-m", "bitlathe", "quantize", model, "-o", outputs["bitlathe"]]
-ours += ["--algo", "rtn", "--scheme", "FP8_DYNAMIC", "--device", "cpu"]
+ours += ["--algo", "rtn", "--scheme", "FP8_DYNAMIC", "--device", "cpu", "--report-samples", 0]
 theirs = [environment(work, "llm-compressor"), HERE / "peers" / "run_llm_compressor_scheme.py"]
 theirs += [model, "-", outputs["llm-compressor"], "FP8_DYNAMIC", "data_free"]
 entries = []

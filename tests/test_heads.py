@@ -161,3 +161,9 @@ def test_a_decoder_that_lacks_more_than_its_head_is_refused(own_llama):
     edit_tensors(own_llama, lambda stored: [stored.pop(name) for name in lost])
     with pytest.raises(ModelError, match=r"norm\.weight is missing"):
         bitlathe.plan(own_llama, algo="rtn")
+
+
+def test_a_checkpoint_that_lost_its_head_is_faulty(llama, run):
+    output = run(llama).output
+    edit_tensors(output, lambda stored: stored.pop("lm_head.weight"))
+    assert "lm_head.weight is missing" in " ".join(bitlathe.verify(output).problems)

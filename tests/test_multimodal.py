@@ -19,7 +19,7 @@ TEMPLATE = (
     "{% for m in messages %}{% for part in m.content %}"
     "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}{% endfor %}"
 )
-QUESTION = "What is in the picture? " * 6
+QUESTION = " ".join(["What is in the picture?"] * 6)
 
 
 @pytest.fixture(scope="module")

@@ -107,7 +107,8 @@ def compare(
     """Score checkpoints against their source model, on the same text, which none has seen.
 
     `source` defaults to the one that they record, and `lora` is merged into a given one. `seqlen`
-    defaults to 512, or to the model's limit if that is lower.
+    defaults to 512, or to the model's limit if that is lower. A model with a `Task` may take many
+    short texts for each sample instead.
 
     >>> for quality in bitlathe.compare(["out", "out-gptq"], nsamples=4):
     ...     print(quality.size, quality.kl_p99)

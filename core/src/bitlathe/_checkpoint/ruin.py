@@ -27,9 +27,13 @@ def explain_ruin(result: Result) -> str | None:
 
     worst = sorted(result.weight_errors, key=blame, reverse=True)[:_NAMED_LAYERS]
     named = ", ".join(f"{name} ({result.weight_errors[name]:.0%} off)" for name in worst)
+    figures = [f"KL divergence {quality.kl_divergence:.2f}"]
+    figures.append(f"the same {quality.choice} {quality.top1_agreement:.1%} of the time")
+    if quality.cosine_similarity is not None:
+        figures.append(f"cosine {quality.cosine_similarity:.2f}")
+    figures += [f"{measure.name.lower()} {measure.value:.0%}" for measure in quality.measures]
     return (
-        f"It picks the same {quality.choice} as the source {quality.top1_agreement:.1%} of the "
-        f"time, at a KL divergence of {quality.kl_divergence:.2f}. The worst layers: "
+        f"Against {quality.reference}: {', '.join(figures)}. The worst layers: "
         f"{named or 'unknown'}. Quantize again with more bits or smaller groups, or keep those "
         "layers' blocks in float with --ignore."
     )

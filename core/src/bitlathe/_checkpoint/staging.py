@@ -19,6 +19,8 @@ from bitlathe._support.tensors import in_pieces, require_finite
 from bitlathe.contracts import QuantizedWeight, Slot
 from bitlathe.errors import RecipeError
 
+_WITH_A_HEAD = ("ForCausalLM", "LMHeadModel")
+
 
 class Staging:
     def __init__(self, target: Target, model: Model, staged: Path, scratch: Path) -> None:
@@ -99,7 +101,7 @@ class Staging:
         for name in target.packer.manifest.config_files:
             write_json(self.folder / name, target.config)
         self.write_record(record)
-        source = _without_paths(files.config)
+        source = _without_paths(files.config) | self._corrected_class()
         config = target.plugins.call(
             hooks.bitlathe_write_model_config,
             plan=target.plan,
@@ -111,6 +113,13 @@ class Staging:
 
     def write_record(self, record: Record) -> None:
         write_json(self.folder / RECORD_FILE, record.model_dump(mode="json"))
+
+    def _corrected_class(self) -> dict[str, list[str]]:
+        """For a decoder that was saved without its head, under the name of a class with one."""
+        named = self._model.files.config.get("architectures") or ()
+        if not self._model.layout.task or not any(name.endswith(_WITH_A_HEAD) for name in named):
+            return {}
+        return {"architectures": [type(self._model.skeleton).__name__]}
 
     def _stored_parts(self, parameter: str) -> dict[str, Slot]:
         if not (parts := self._model.stored_parts(parameter)):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bitlathe import hooks
-from bitlathe._data.chats import render_chat
+from bitlathe._data.chats import fields_left_out, render_chat
 from bitlathe._data.sources import read_rows
 from bitlathe._model.model import Model
 from bitlathe._model.tokenizer import load_processor, load_tokenizer
@@ -142,6 +142,8 @@ class Encoder:
         )
         if encoded is None:
             raise DataError("The data holds images, and no installed adapter reads them.")
+        for part in fields_left_out(row.messages, self.tokenizer.decode(encoded["input_ids"][0])):
+            self._tell(f"The model's chat template leaves out {part}.")
         return encoded
 
 

@@ -18,7 +18,7 @@ def render_chat(tokenizer: Any, row: Row, open_reply: bool = False) -> tuple[str
     plain = [{**message, "content": _text_of(message["content"])} for message in row.messages]
     if not tokenizer.chat_template:
         text = "\n\n".join(_paragraphs(plain, row.tools))
-        return text, list(_fields_left_out(row.messages, text))
+        return text, list(fields_left_out(row.messages, text))
     # A multimodal template may read only lists of parts, and drop a plain string.
     in_parts = [{**m, "content": [{"type": "text", "text": m["content"]}]} for m in plain]
     reason = "it leaves out the messages' text"
@@ -31,7 +31,7 @@ def render_chat(tokenizer: Any, row: Row, open_reply: bool = False) -> tuple[str
             reason = str(error)
             continue
         if any(_appears(message["content"], text) for message in plain if message["content"]):
-            return text, [*_left_out(plain, row.tools, text), *_fields_left_out(row.messages, text)]
+            return text, [*_left_out(plain, row.tools, text), *fields_left_out(row.messages, text)]
     raise DataError(f"The model's chat template refuses a row: {reason}")
 
 
@@ -57,11 +57,11 @@ def _left_out(messages: list[Message], tools: list[dict[str, Any]], text: str) -
             yield "tool calls"
 
 
-def _fields_left_out(messages: list[Message], text: str) -> Iterator[str]:
+def fields_left_out(messages: list[Message], text: str) -> Iterator[str]:
     """Further fields that hold words, such as a turn's reasoning or a part's annotations."""
     for message in messages:
         parts = message["content"] if isinstance(message["content"], list) else []
-        for fields in (message, *parts):
+        for fields in (message, *(part for part in parts if part["type"] != "image")):
             for key, value in fields.items():
                 if key not in _FRAMING and not all(_appears(own, text) for own in _words(value)):
                     yield f"the messages' {key!r:.40}"

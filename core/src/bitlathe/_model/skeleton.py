@@ -38,8 +38,9 @@ def build_skeleton(
             else f"transformers {transformers.__version__} does not know the model type "
             f"{model_type!r} of {files.name}: upgrade transformers."
         )
-    # A container's tensors are unknown until there is a skeleton to name them by.
-    tensors = files.specs() if files.has_weights else files.tensors
+    # A quantized model is what its config says, so that a tensor which it lacks is a fault.
+    is_float = "quantization_config" not in files.config
+    tensors = (files.specs() if files.has_weights else files.tensors) if is_float else {}
     try:
         with quiet_transformers():
             config = transformers.AutoConfig.from_pretrained(

@@ -222,7 +222,8 @@ def estimate_peak(
     length = (recipe.seqlen or 0) if streams else 0
     tokens = length * (recipe.nsamples or 0)
     batch_tokens = length * (recipe.batch_size or 0)
-    peaks = [outside_bytes(model) + min(stored / 2, memory)] if streams else []
+    # Every run goes through the model at least once, to score itself.
+    peaks = [outside_bytes(model) + min(stored / 2, memory)]
     cpu = torch.device("cpu")
     for needs in block_needs(blocks, model, plugins, streams, batch_tokens, cpu, length):
         activations = min(stored + streams * tokens * needs.per_token, memory)

@@ -48,7 +48,9 @@ class Settings(Options):
     kv_cache: str | None = _flag(
         "Scheme", "NAME", "Such as fp8. Given alone, it leaves the weights in float."
     )
-    bits: int | None = _flag("Scheme", "N", "Bits per weight. Default: 4.")
+    bits: int | None = _flag(
+        "Scheme", "N", "Bits per weight. Default: 4, or 8 for an embedding model."
+    )
     group_size: int | None = _flag(
         "Scheme", "N", "Columns per scale; -1 for all. Default: the largest of 128, 64, 32 to fit."
     )
