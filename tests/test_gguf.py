@@ -82,7 +82,8 @@ def test_the_gguf_package_reads_our_weights(options, run, tmp_path):
     for name, weight in ours.items():
         tensor = stored[names.get_name(name, try_suffixes=(".weight", ".bias"))]
         assert np.array_equal(gguf.dequantize(tensor.data, tensor.tensor_type), weight.numpy())
-    assert 0 < result.plan.output_bytes - (result.output / "model.gguf").stat().st_size < 60_000
+    planned = bitlathe.plan(source, format="gguf", **options).output_bytes
+    assert 0 < planned - (result.output / "model.gguf").stat().st_size < 60_000
 
 
 def test_it_holds_the_codes_of_any_other_format(run, tmp_path):

@@ -235,8 +235,9 @@ def test_a_byte_level_file_that_names_llamas_class(source, started):
             {"temperature": 0.25, "top_p": 0.5, "top_k": 7, "min_p": 0, "repeat_penalty": 1.5},
         ),
         ({"do_sample": False, "top_k": None}, {"temperature": 0, "top_k": 40}),
+        ({"do_sample": True, "top_k": 64}, {"temperature": 1, "top_k": 64, "top_p": 1}),
     ],
-    ids=["sampling", "greedy"],
+    ids=["stated", "greedy", "implied"],
 )
 def test_the_sampling_defaults_reach_llama_cpp(settings, expected, source, started):
     with started(source(tiny.tokenizer(), **settings)) as running:

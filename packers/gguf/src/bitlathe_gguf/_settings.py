@@ -14,6 +14,8 @@ _SAMPLING_KEYS = {
     "min_p": "min_p",
     "repetition_penalty": "penalty_repeat",
 }
+# What transformers uses where a model that samples is silent. It may not even save these.
+_WHEN_SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -27,10 +29,12 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 def sampling_defaults(folder: Path) -> dict[str, float]:
-    """Those that the model states, by GGUF's names."""
+    """By GGUF's names. Empty for a model that says nothing of sampling."""
     path = folder / "generation_config.json"
     settings = read_settings(path)
-    if settings.get("do_sample") is False:
+    if settings.get("do_sample"):
+        settings = _WHEN_SAMPLING | settings
+    elif settings.get("do_sample") is False:
         settings["temperature"] = 0
     defaults = {}
     for name, key in _SAMPLING_KEYS.items():
