@@ -412,6 +412,10 @@ PYTHON_CALLS = (
             "{% if tools %}{{ tools | tojson(ensure_ascii=True) }}{% endif %}" + PLAIN_TURNS,
             "its prompt is not transformers' for tools",
         ),
+        (
+            "{% if tools %}{{ tools | tojson }} Begin with <|call|>.{% endif %}" + PLAIN_TURNS,
+            "the template shows no tool call, so it parses only JSON after <|call|>",
+        ),
         ("{{ strftime_now('%A, %d.%m.%Y') }}" + PLAIN_TURNS, "for the weekday or the time"),
         (PLAIN_TURNS + "{{ '<think>' if enable_thinking }}", "it thinks unless a request has"),
         (
@@ -424,6 +428,11 @@ def test_the_plan_says_what_is_not_reproduced(template, remark, with_template):
     runtime = verdict(bitlathe.plan(with_template(template), algo="rtn", scheme="Q8_0"))
     assert runtime.refusal is None
     assert any(remark in own for own in runtime.remarks), runtime.remarks
+
+
+def test_the_plan_says_where_ollamas_own_engine_differs(saved):
+    gemma3 = verdict(bitlathe.plan(saved("gemma3_text"), algo="rtn", scheme="Q8_0"))
+    assert "every 6th layer" in gemma3.refusal
 
 
 def test_a_template_that_go_cannot_follow_is_a_refusal(with_template, run, tmp_path):

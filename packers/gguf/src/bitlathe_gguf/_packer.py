@@ -112,18 +112,19 @@ class Gguf:
 
     @hookimpl
     def bitlathe_check_runtimes(self, plan: Plan) -> list[Runtime]:
-        name = self.bitlathe_name_container(plan)
-        remarks = _metadata.remarks(language_config(plan.layout))
+        name, config = self.bitlathe_name_container(plan), language_config(plan.layout)
+        remarks = _metadata.remarks(config)
+        ollama_refusal, ollama_remarks = _metadata.ollama_fault(config), []
         if vocabulary := self._vocabulary_at_hand(plan):
             remarks += vocabulary.remarks
-        llama_cli = f"llama-cli -m {{shell_folder}}/{name}"
-        create = f"ollama create my-model -f {{shell_folder}}/{MODELFILE}"
-        ollama = Runtime("Ollama", None, create, tuple(remarks))
-        if vocabulary:
             translation, parameters = self._for_ollama(plan)
-            ollama_remarks = (*remarks, *translation.remarks, *ollama_files.remarks(parameters))
-            ollama = Runtime("Ollama", translation.refusal, create, ollama_remarks)
-        return [Runtime("llama.cpp", None, llama_cli, tuple(remarks)), ollama]
+            ollama_refusal = ollama_refusal or translation.refusal
+            ollama_remarks = [*translation.remarks, *ollama_files.remarks(parameters)]
+        create = f"ollama create my-model -f {{shell_folder}}/{MODELFILE}"
+        return [
+            Runtime("llama.cpp", None, f"llama-cli -m {{shell_folder}}/{name}", tuple(remarks)),
+            Runtime("Ollama", ollama_refusal, create, (*remarks, *ollama_remarks)),
+        ]
 
     @hookimpl
     def bitlathe_start_runtime(

@@ -13,22 +13,18 @@ from bitlathe_gguf._settings import read_settings, sampling_defaults
 
 # Ollama's names for GGUF's sampling keys, where they differ.
 _NAMES = {"temp": "temperature", "penalty_repeat": "repeat_penalty"}
-# What transformers uses where a model that samples is silent. Ollama has others.
-_WHEN_SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}
 
 
 def parameters(source: Path, end_texts: Sequence[str], translation: Translation) -> dict[str, Any]:
     path = source / "generation_config.json"
-    settings = read_settings(path)
     stated = {_NAMES.get(key, key): value for key, value in sampling_defaults(source).items()}
-    implied = _WHEN_SAMPLING if settings.get("do_sample") else {}
-    strings = settings.get("stop_strings") or []
+    strings = read_settings(path).get("stop_strings") or []
     strings = strings if isinstance(strings, list) else [strings]
     if not all(isinstance(text, str) for text in strings):
         raise ModelError(f"{path} has {strings!r} for stop_strings: make it a list of strings.")
     stops = dict.fromkeys(filter(None, [*end_texts, translation.end_of_turn, *strings]))
     # Ollama penalizes repetition unless it is told not to.
-    return {"stop": list(stops), "repeat_penalty": 1.0, **implied, **stated}
+    return {"stop": list(stops), "repeat_penalty": 1.0, **stated}
 
 
 def write(gguf: Path, translation: Translation, parameters: dict[str, Any]) -> None:

@@ -92,7 +92,8 @@ def _require_own_weights(modelfile: Path) -> None:
 
 
 class OllamaModel(RunningModel):
-    logit_tolerance = 0.1
+    # It rounds activations to 8 bits, which moves a real model's logits by 7% in Q4_K_M.
+    logit_tolerance = 0.15
 
     def __init__(self, server: Server, name: str, folder: Path) -> None:
         self._server, self._name, self._folder = server, name, folder
@@ -114,8 +115,9 @@ class OllamaModel(RunningModel):
         return [self._metadata.get("tokenizer.ggml.bos_token_id")] * added + tokens
 
     def decode(self, tokens: Sequence[int]) -> str:
-        request = {"context": list(tokens), "template": PASS_THROUGH, "_debug_render_only": True}
-        return _rendered(self._generate(".", **request)).removesuffix(".")
+        context = list(tokens)
+        reply = self._generate(".", context=context, template=PASS_THROUGH, _debug_render_only=True)
+        return _rendered(reply).removesuffix(".")
 
     def render(self, chat: Chat) -> str:
         """The prompt as text, without the BOS token that Ollama may add."""
@@ -129,6 +131,8 @@ class OllamaModel(RunningModel):
         # The probabilities are those before sampling.
         request = {"raw": True, "logprobs": True, "top_logprobs": _LIKELIEST}
         reply = self._generate(text, {"num_predict": 1}, format={"const": 1}, **request)
+        if "logprobs" not in reply:
+            raise NotImplementedError  # in an old version
         likeliest = reply["logprobs"][0]["top_logprobs"]
         known = [entry for entry in likeliest if entry["token"] in self._tokens_by_text]
         if len(known) < 2:
@@ -143,13 +147,14 @@ class OllamaModel(RunningModel):
         spelled = self.decode([token])
         options = {"num_predict": len(json.dumps(spelled)) + 4}
         reply = self._generate("a", options, raw=True, format={"const": spelled})
-        return reply["done_reason"] == "stop" and reply["response"] == '"'
+        return reply.get("done_reason") == "stop" and reply["response"] == '"'
 
     def answer(self, chat: Chat, max_tokens: int) -> Answer:
         reply = self.ask("/api/chat", {"num_predict": max_tokens}, **_request(chat))
         message = reply["message"]
         calls = [call["function"] for call in message.get("tool_calls", ())]
-        return Answer(message["content"], reply["done_reason"] == "stop", calls)
+        # It gives no reason when it cuts off a model that repeats one token.
+        return Answer(message["content"], reply.get("done_reason") == "stop", calls)
 
     def _generate(self, prompt: str, options: Mapping[str, Any] | None = None, **more: Any) -> Any:
         return self.ask("/api/generate", options, prompt=prompt, think=False, **more)

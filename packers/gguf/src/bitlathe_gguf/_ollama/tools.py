@@ -47,6 +47,7 @@ class CallSyntax:
     tag: str = ""
     """What a call in JSON begins with. Without one, Ollama looks for JSON at an answer's start."""
     is_xml: bool = False
+    is_guessed: bool = False
 
 
 def learn_tools(template: ChatTemplate) -> Loop | None:
@@ -60,7 +61,7 @@ def learn_tools(template: ChatTemplate) -> Loop | None:
     )
     variants = [probes.tool(0), probes.tool(0, requires=False), probes.tool(0, {})]
     chats = [probes.offering(variant, probes.tool(1)) for variant in variants]
-    fields = (*_TOOL_FIELDS, *filter(None, [parameters]))
+    fields: list[Node] = [*_TOOL_FIELDS, *filter(None, [parameters])]
     return _learn_loop(template.prompt, chats, TOOLS, fields, _items(TOOLS))
 
 
@@ -72,7 +73,8 @@ def learn_calls(template: ChatTemplate) -> Loop | None:
     arguments = _learn_loop(template.transcript, chats, ARGUMENTS, _ARGUMENT_FIELDS, items)
     variants = [probes.call(0), probes.call(0, {}), probes.call(0, has_id=False)]
     chats = [probes.calling(variant, probes.call(1)) for variant in variants]
-    fields, items = (*_CALL_FIELDS, *filter(None, [arguments])), _items(MESSAGES, 1, CALLS)
+    fields: list[Node] = [*_CALL_FIELDS, *filter(None, [arguments])]
+    items = _items(MESSAGES, 1, CALLS)
     if loop := _learn_loop(template.transcript, chats, CALLS, fields, items):
         return loop
 
@@ -140,7 +142,8 @@ def call_syntax(template: ChatTemplate) -> CallSyntax | None:
     if call["name"] not in written:
         # The template shows no calls. Its instructions may still name their tag.
         tags = TAG.findall(template.prompt(probes.chat("u", tools=True)) or "")
-        return CallSyntax(next((tag for tag in tags if re.search("(?i)call", tag)), ""))
+        named = next((tag for tag in tags if "call" in tag.lower()), "")
+        return CallSyntax(named, is_guessed=True)
     if _TAGGED_CALL.search(written):
         return CallSyntax(is_xml=True)
     if not _holds_arguments(_first_object(written), call):

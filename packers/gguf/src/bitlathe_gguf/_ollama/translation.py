@@ -54,9 +54,6 @@ def translate(
     if syntax and syntax.is_xml:
         # Ollama names its parsers after models. They go by the syntax alone.
         parser = "qwen3.5" if reasoning.is_opened else "qwen3-coder"
-        remarks.append("it parses tool calls only if created from the Modelfile, not from the Hub")
-        if reasoning.tags and not reasoning.is_opened:
-            remarks.append("in every version it leaves the reasoning in the answer's text")
     source = "\n".join([*_declarations(reasoning, syntax), to_go(pattern, CHAT)])
     return Translation(source, parser, end_of_turn, tuple(remarks))
 
@@ -71,14 +68,25 @@ def _learn_with_tools(
     if syntax := call_syntax(template):
         pattern = _learn(template, reasoning, learn_tools(template), learn_calls(template))
         if not _differs(template, pattern, checks.SIMPLE_TOOLS):
-            order = (
-                "it forgets the order of keys in tools and calls, so required parameters come "
-                "first and others alphabetically, and it drops schema keys such as `default`"
-            )
-            return pattern, syntax, [order]
+            return pattern, syntax, _tool_remarks(syntax, reasoning)
         fault = "cannot write tools as this model's template does"
     remark = f"before version 0.30 it {fault}, and so refuses requests that have tools"
     return _learn(template, reasoning), None, [remark]
+
+
+def _tool_remarks(syntax: CallSyntax, reasoning: Reasoning) -> list[str]:
+    remarks = [
+        "it forgets the order of keys in tools and calls, so required parameters come first and "
+        "others alphabetically, and it drops schema keys such as `default`"
+    ]
+    if syntax.is_guessed:
+        where = f"after {syntax.tag}" if syntax.tag else "at the start of an answer"
+        remarks.append(f"the template shows no tool call, so it parses only JSON {where}")
+    if syntax.is_xml:
+        remarks.append("it parses tool calls only if created from the Modelfile, not from the Hub")
+    if syntax.is_xml and reasoning.tags and not reasoning.is_opened:
+        remarks.append("in every version it leaves the reasoning in the answer's text")
+    return remarks
 
 
 def _learn(
@@ -126,6 +134,8 @@ def _remarks(
             "in every version it thinks unless a request has `think: false`, where transformers "
             "thinks only when asked"
         )
+    if {Field("$call.ID"), Field(".ToolCallID")} & set(walk(pattern)):
+        remarks.append("it needs version 0.13 or later, for the ids of tool calls")
     if template.refuses_system:
         remarks.append("the template takes no system prompt, so one goes before the first message")
     remarks.append("it joins messages of one role that follow each other, with an empty line")

@@ -10,7 +10,7 @@ from bitlathe_gguf._ollama.fields import candidates, text, verbatim
 from bitlathe_gguf._ollama.jinja import ChatTemplate
 from bitlathe_gguf._ollama.patterns import Candidate, Example, common_prefix, locate, merge
 from bitlathe_gguf._ollama.scopes import CALLS, CHAT, MESSAGES, chat_scope
-from bitlathe_gguf._ollama.tree import Field, Loop, Pattern, Scope, render
+from bitlathe_gguf._ollama.tree import Field, Loop, Node, Pattern, Scope, render
 
 _MESSAGE_FIELDS = (
     *text("$content", "$thinking"),
@@ -56,7 +56,7 @@ class _Cut:
     scope: Scope
     before: Pattern
     turns: list[_Turn]
-    ignored: list[Scope]
+    ignored: Sequence[Scope]
     """The messages that the template leaves out."""
 
     @property
@@ -68,8 +68,8 @@ class _Cut:
 class TurnLearner:
     def __init__(self, template: ChatTemplate, tools: Loop | None, calls: Loop | None) -> None:
         self._template = template
-        self._chat_fields = [*text("$system"), *filter(None, [tools])]
-        self._message_fields = [*_MESSAGE_FIELDS, *filter(None, [calls])]
+        self._chat_fields: list[Node] = [*text("$system"), *filter(None, [tools])]
+        self._message_fields: list[Node] = [*_MESSAGE_FIELDS, *filter(None, [calls])]
 
     def learn(self, chats: Iterable[Chat]) -> Turns:
         cuts = [cut for chat in chats if (cut := self._cut(chat, self._template.prompt(chat)))]
