@@ -22,6 +22,8 @@ Outcome = tuple[bool | None, str]
 """Whether a check passed, and its detail."""
 
 _LONGEST_ANSWER = 48
+# Runtimes treat the very start of a text in their own ways, so this goes before awkward ones.
+_LEAD = "Some words go first:"
 # Above this probability, rounding cannot explain a runtime's choice of another token.
 _SURE = 0.9
 
@@ -102,23 +104,32 @@ def _check(name: str, compare: Callable[[], Outcome]) -> Check:
 
 
 def _tokens(running: RunningModel, reference: Reference) -> Outcome:
-    for text in probes.AWKWARD_TEXTS:
-        found, expected = running.tokenize(text), reference.tokenize(text)
+    texts, is_chat_model = reference.awkward_texts(), bool(reference.chats())
+    for text in texts:
+        # A chat model's prompts start in its template, which has checks of its own.
+        lead = _LEAD if is_chat_model else ""
+        found, expected = running.tokenize(lead + text), reference.tokenize(lead + text)
+        if is_chat_model:
+            shared = expected[len(reference.tokenize(_LEAD)) - 2]
+            found, expected = (_from(shared, tokens) for tokens in (found, expected))
         if found != expected:
             return False, _token_difference(found, expected, reference)
-    return True, f"the same for {len(probes.AWKWARD_TEXTS)} awkward strings"
+    return True, f"the same for {len(texts)} awkward strings"
+
+
+def _from(token: int, tokens: list[int]) -> list[int]:
+    return tokens[tokens.index(token) :] if token in tokens else tokens
 
 
 def _text(running: RunningModel, reference: Reference) -> Outcome:
-    special = set(reference.tokenizer.all_special_ids)
-    for text in probes.AWKWARD_TEXTS:
-        # Decoders treat a space at the very start in their own ways, so a word goes first.
-        tokens = reference.tokenize(f"Text:{text}", add_special_tokens=False)
+    texts, special = reference.awkward_texts(), set(reference.tokenizer.all_special_ids)
+    for text in texts:
+        tokens = reference.tokenize(_LEAD + text, add_special_tokens=False)
         tokens = [token for token in tokens if token not in special]
         found, expected = running.decode(tokens).lstrip(), reference.decode(tokens).lstrip()
         if found != expected:
             return False, _text_difference(found, expected)
-    return True, f"the same for {len(probes.AWKWARD_TEXTS)} awkward strings"
+    return True, f"the same for {len(texts)} awkward strings"
 
 
 def _prompt(chat: Chat, running: RunningModel, reference: Reference) -> Outcome:
@@ -129,8 +140,14 @@ def _prompt(chat: Chat, running: RunningModel, reference: Reference) -> Outcome:
 
 
 def _logits(running: RunningModel, reference: Reference) -> Outcome:
-    predictions = [running.predict(text) for text in probes.PLAIN_PROMPTS]
-    expected = reference.logits([reference.tokenize(text) for text in probes.PLAIN_PROMPTS])
+    texts = reference.plain_prompts()
+    predictions = [running.predict(text) for text in texts]
+    # On the runtime's own tokens, so that a difference in those does not count twice.
+    try:
+        sequences = list(map(running.tokenize, texts))
+    except NotImplementedError:
+        sequences = list(map(reference.tokenize, texts))
+    expected = reference.logits(sequences)
     errors = []
     for predicted, (logits,) in zip(predictions, expected, strict=True):
         tokens = [token for token in predicted if token < len(logits)]

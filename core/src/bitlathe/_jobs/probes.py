@@ -13,13 +13,26 @@ AWKWARD_TEXTS = (
     '{"url": "https://example.com/a_b?c=1&d=%20", "html": "<b>x</b>"}',
 )
 
+_LATHE = (
+    "A lathe turns a piece of wood or metal against a cutting tool. The turner moves the tool "
+    "along the piece, and takes off a little with each pass, until the shape is right. "
+)
+_TIDES = (
+    "Tides rise and fall twice a day, because the Moon pulls harder on the near side of the Earth "
+    "than on the far side. They are highest when the Sun and the Moon are in line. "
+)
+_CODE = (
+    "def mean(values):\n    return sum(values) / len(values)\n\n\n"
+    "def variance(values):\n    centre = mean(values)\n"
+    "    return mean([(value - centre) ** 2 for value in values])\n\n\n"
+)
+# Most are long and look far back, since wrong positions or windows show only at a distance.
 PLAIN_PROMPTS = (
     "The capital of France is",
-    "def mean(values):\n    return sum(values) /",
-    "Water boils at one hundred degrees Celsius, and it freezes at",
-    "A lathe turns a piece of wood or metal against a cutting tool. The turner moves the tool "
-    "along the piece, and takes off a little with each pass, until the",
-    "One, two, three, four, five, six, seven, eight, nine, ten. " * 3 + "One, two, three,",
+    f"{_CODE}# {_TIDES}\ndef deviation(values):\n    return math.sqrt(",
+    f"{_LATHE}{_TIDES}\n\nQuestion: what does the turner move along the piece?\nAnswer: the",
+    f"The key is 7391. {_TIDES}{_LATHE}\n{_CODE}As I said at the start, the key is",
+    f"{_TIDES}{_LATHE}Tides rise and fall twice a day, because the Moon pulls",
 )
 
 TOOL_NAME = "get_weather"

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -16,6 +17,8 @@ from bitlathe._model.files import read_json
 from bitlathe._model.tokenizer import load_tokenizer
 from bitlathe._plan.memory import default_memory
 from bitlathe.contracts import Chat
+
+_ADDED_TOKENS = 4
 
 
 class Reference:
@@ -32,7 +35,21 @@ class Reference:
         return sorted({*tokens, self.tokenizer.eos_token_id} - {None})
 
     def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return self.tokenizer(text, add_special_tokens=add_special_tokens).input_ids
+        tokens = self.tokenizer(text, add_special_tokens=add_special_tokens).input_ids
+        # An end token that another tool's checkpoint appends is for training: prompts stay open.
+        is_closed = add_special_tokens and tokens[-1] == self.tokenizer.eos_token_id
+        return tokens[:-1] if is_closed else tokens
+
+    def awkward_texts(self) -> list[str]:
+        """With one that holds the last of the plain tokens that were added to the vocabulary."""
+        size = self._checkpoint.model.text_config.vocab_size
+        added = [own for token, own in self.tokenizer.added_tokens_decoder.items() if token < size]
+        words = [own.content for own in added if not own.special][-_ADDED_TOKENS:]
+        return [*probes.AWKWARD_TEXTS, *([f"x{'y'.join(words)}z"] if words else [])]
+
+    def plain_prompts(self) -> list[str]:
+        longest = self._checkpoint.model.longest_sequence
+        return [text for text in probes.PLAIN_PROMPTS if len(self.tokenize(text)) < longest]
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
@@ -42,17 +59,24 @@ class Reference:
         if not self.tokenizer.chat_template:
             return None
         thinking = {} if chat.thinking is None else {"enable_thinking": chat.thinking}
-        try:
-            text = self.tokenizer.apply_chat_template(
-                list(chat.messages),
-                tools=list(chat.tools) or None,
-                tokenize=False,
-                add_generation_prompt=True,
-                **thinking,
-            )
-        except (TemplateError, TypeError):
-            return None
-        return self.tokenize(text, add_special_tokens=False)
+        # A multimodal template may read only lists of parts, and drop a plain string.
+        in_parts = [
+            {**m, "content": [{"type": "text", "text": m["content"]}]} for m in chat.messages
+        ]
+        for messages in (list(chat.messages), in_parts):
+            with suppress(TemplateError, TypeError):
+                text = self.tokenizer.apply_chat_template(
+                    messages,
+                    tools=list(chat.tools) or None,
+                    tokenize=False,
+                    add_generation_prompt=True,
+                    **thinking,
+                )
+                asked = next(m["content"] for m in chat.messages if m["role"] == "user")
+                # A template for plain strings would print the list itself.
+                if asked in text and "'type': 'text'" not in text:
+                    return self.tokenize(text, add_special_tokens=False)
+        return None
 
     @property
     def takes_tools(self) -> bool:

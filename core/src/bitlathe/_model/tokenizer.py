@@ -1,5 +1,6 @@
 """Load a model's tokenizer, or its processor."""
 
+from collections.abc import Callable
 from textwrap import shorten
 from typing import Any
 
@@ -7,26 +8,25 @@ import transformers
 
 from bitlathe._model.files import ModelFiles
 from bitlathe._model.skeleton import quiet_transformers
+from bitlathe.contracts import read_tokenizer
 from bitlathe.errors import ModelError
 
 
 def load_tokenizer(files: ModelFiles) -> Any:
-    tokenizer = _load("AutoTokenizer", files)
+    tokenizer = _load("tokenizer", read_tokenizer, files)
     if not tokenizer("a", add_special_tokens=False).input_ids:
         raise ModelError(f"{files.name} has no tokenizer files: add them, or give input_ids rows.")
     return tokenizer
 
 
 def load_processor(files: ModelFiles) -> Any:
-    return _load("AutoProcessor", files)
+    return _load("processor", transformers.AutoProcessor.from_pretrained, files)
 
 
-def _load(auto_class: str, files: ModelFiles) -> Any:
+def _load(what: str, read: Callable[..., Any], files: ModelFiles) -> Any:
     try:
         with quiet_transformers():
-            return getattr(transformers, auto_class).from_pretrained(
-                files.folder, trust_remote_code=files.access.trust_remote_code
-            )
+            return read(files.folder, trust_remote_code=files.access.trust_remote_code)
     except Exception as error:
-        what, reason = auto_class.removeprefix("Auto").lower(), shorten(str(error), 300)
+        reason = shorten(str(error), 300)
         raise ModelError(f"Cannot load the {what} of {files.name}: {reason}") from error

@@ -14,6 +14,7 @@ from bitlathe.contracts._recipe import Dialect, LinkRule, Method, Reading, Recip
 from bitlathe.contracts._results import Quality, Result, Verification
 from bitlathe.contracts._rotations import Rotation, hadamard
 from bitlathe.contracts._running import Answer, Chat, Check, RunningModel
+from bitlathe.contracts._tokenizer import read_tokenizer
 from bitlathe.contracts._weights import (
     Grid,
     QuantizedWeight,
@@ -75,5 +76,6 @@ __all__ = [
     "operand",
     "pack_bits",
     "product",
+    "read_tokenizer",
     "unpack_bits",
 ]

@@ -4,24 +4,16 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
-
-from bitlathe_gguf._settings import read_settings
 
 # What is said in `render`'s chats.
 QUESTION, ANSWER = "Spindle", "Chisel"
 _WORDS = {"user": QUESTION, "assistant": ANSWER}
 
 
-def find_templates(folder: Path, tokenizer: Any) -> dict[str, str]:
-    """By name. A multimodal model may keep its template in its processor's files alone."""
-    found = (
-        tokenizer.chat_template
-        or read_settings(folder / "chat_template.json").get("chat_template")
-        or read_settings(folder / "processor_config.json").get("chat_template")
-        or {}
-    )
+def find_templates(tokenizer: Any) -> dict[str, str]:
+    """By name."""
+    found = tokenizer.chat_template or {}
     templates = found if isinstance(found, dict) else {"default": found}
     return {name: _with_token_variables(text, tokenizer) for name, text in templates.items()}
 

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import gguf
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from bitlathe.contracts import read_tokenizer
 from bitlathe.errors import ModelError
 from bitlathe_gguf._end_tokens import assign_roles, list_end_tokens
 from bitlathe_gguf._framing import choose_framing
-from bitlathe_gguf._settings import read_settings, sampling_defaults
+from bitlathe_gguf._settings import sampling_defaults
 from bitlathe_gguf._stored_templates import find_templates, render
 from bitlathe_gguf._token_types import SPACE_MARK, TokenTable
 
@@ -55,7 +55,7 @@ class Vocabulary:
             pair.split(" ") if isinstance(pair, str) else pair
             for pair in self._layout["model"]["merges"]
         ]
-        self._templates = find_templates(folder, self._tokenizer)
+        self._templates = find_templates(self._tokenizer)
         self._sampling = sampling_defaults(folder)
         template = self._templates.get("default")
 
@@ -153,22 +153,12 @@ class Vocabulary:
 def _load(folder: Path) -> tuple[Any, dict[str, Any]]:
     """The tokenizer, and its layout as in a tokenizer.json."""
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        # transformers may run a byte-level file as SentencePiece, if its config names Llama's
-        # class. The model was trained on the file as it is.
-        is_sentencepiece = getattr(tokenizer.backend_tokenizer.model, "byte_fallback", False)
-        if is_sentencepiece and _is_byte_level(folder):
-            tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+        tokenizer = read_tokenizer(folder)
         return tokenizer, json.loads(tokenizer.backend_tokenizer.to_str())
     except Exception as error:
         raise ModelError(
             f"GGUF needs the model's tokenizer, which fails to load: {error}"
         ) from error
-
-
-def _is_byte_level(folder: Path) -> bool:
-    steps = _pre_tokenizers(read_settings(folder / "tokenizer.json"))
-    return any(step["type"] == "ByteLevel" for step in steps)
 
 
 def _name_splitter(layout: Mapping[str, Any]) -> str | None:
