@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import os
 import re
 import subprocess
@@ -15,9 +16,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
 
-from bitlathe.contracts import Answer, Chat, RunningModel
+from bitlathe.contracts import Answer, Chat, RunningModel, read_tokenizer
 from bitlathe.errors import ModelError
 from bitlathe_gguf import MODELFILE
 from bitlathe_gguf._ollama.translation import PASS_THROUGH
@@ -97,6 +97,9 @@ class OllamaModel(RunningModel):
 
     def __init__(self, server: Server, name: str, folder: Path) -> None:
         self._server, self._name, self._folder = server, name, folder
+        # The errors add up over the blocks, so a shallow model is held to less.
+        depth = self._metadata[f"{self._metadata['general.architecture']}.block_count"]
+        self.logit_tolerance = min(0.03 * math.sqrt(depth), self.logit_tolerance)
 
     def ask(self, route: str, options: Mapping[str, Any] | None = None, **request: Any) -> Any:
         greedy = {"temperature": 0, "repeat_penalty": 1, "num_thread": torch.get_num_threads()}
@@ -166,7 +169,7 @@ class OllamaModel(RunningModel):
     @cached_property
     def _tokens_by_text(self) -> dict[str, int]:
         """Ollama names the likeliest tokens by their text, which a few of them share."""
-        tokenizer = AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
+        tokenizer = read_tokenizer(self._folder)
         decoder = tokenizer.backend_tokenizer
         # Another token goes first, since a decoder may drop a space at the start.
         first = decoder.encode("a", add_special_tokens=False).ids
