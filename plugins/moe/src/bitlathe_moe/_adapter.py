@@ -131,6 +131,10 @@ def _part(expert: int, rows: slice, transposed: bool) -> Callable[[Tensor], Tens
 
 def _disk_name(layout: Layout, name: str) -> str:
     parent, _, leaf = name.rpartition(".")
+    # The experts' own tensors say it best: a router beside them may be stored one level deeper.
+    for key in layout.sources.get(f"{name}.down_proj", ()):
+        if f".{leaf}." in key:
+            return f"{key.partition(f'.{leaf}.')[0]}.{leaf}"
     return f"{layout.disk_spelling(parent)}.{leaf}"
 
 
