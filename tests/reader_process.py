@@ -53,19 +53,25 @@ def load(request):
         def __missing__(self, name):
             return getattr(transformers, name)
 
-    call = request["call"].removesuffix(")") + ", output_loading_info=True)"
+    # Memory that nothing fills then holds NaN, and not zeros that may pass unseen.
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    call = request["call"].replace("device_map=", "output_loading_info=True, device_map=")
+    call, cast, _ = call.partition(".to(torch.float32)")
     model, info = eval(call, {}, Names())
+    if info["missing_keys"]:
+        return {"missing_keys": sorted(info["missing_keys"])}
+    model = model.to(torch.float32) if cast else model
     inputs = {name: torch.tensor(values) for name, values in request["inputs"].items()}
     inputs = {n: t.to(model.dtype) if t.is_floating_point() else t for n, t in inputs.items()}
     inputs["use_cache"] = False
     with torch.no_grad():
         logits = model(**inputs)[0]
-        if "dtype='bfloat16'" in call:
+        if "dtype='bfloat16'" in call and "compressed-tensors" in PACKAGES:
             # Rounded activations magnify any difference, so 16-bit arithmetic would hide a fault.
             model, _ = eval(call.replace("'bfloat16'", "'float32'"), {}, Names())
             model.hf_quantizer.compressor.decompress_model(model)
             logits = torch.nn.Module.float(model)(**inputs)[0]
-    return {"logits": logits.float().tolist(), "missing_keys": sorted(info["missing_keys"])}
+    return {"logits": logits.float().tolist(), "missing_keys": []}
 
 
 def answer(request):

@@ -7,6 +7,7 @@ import shutil
 import site
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -25,11 +26,13 @@ GPTQMODEL_PYTHON = ROOT / ".venv-gptqmodel/bin/python"
 _NO_EXPERTS = r"^missing keys:( \S+\.experts\.\w+)+$"
 _NO_ROUTER = r"^missing keys:( \S+\.(gate|router)\.weight)+$"
 _NOT_MERGED = "issues during automatic conversion of the weights"
-# For each reason that a packer gives for transformers' refusal, how the load really fails.
+_SILENT = "missing keys", "the logits are off"
+STOP_KEY = "transformers_weights"
+# For each reason that a packer gives for transformers' refusal, how an unstopped load fails.
 SYMPTOMS = {
     "does not load packed experts": _NO_EXPERTS,
     "no route to packed experts": r"^missing keys:( \S+\.(experts|\w+_linear)\.\w+)+$|off by",
-    "fails as it sets up": "_init_weights.*object has no attribute 'weight'",
+    "fails as it sets up": "init_weight.*object has no attribute 'weight'",
     "cannot merge packed experts": _NO_EXPERTS,
     "cannot merge float experts": _NOT_MERGED,
     "one symmetric scheme for all experts": _NOT_MERGED,
@@ -38,13 +41,20 @@ SYMPTOMS = {
     "cannot decode": f"{_NOT_MERGED}|{_NO_EXPERTS}|the logits are off by",
     "fails on packed embeddings": "'Embedding' object has no attribute 'weight'|is not an nn.Param",
     "does not load a packed router": _NO_ROUTER,
-    "does not replace layers of class": _NO_ROUTER,
+    "does not replace layers of class": r"^missing keys:( \S+\.weight)+$",
     "packed output layer or router": rf"^missing keys: lm_head\.weight$|{_NO_ROUTER}",
     "does not handle Conv1D": r"^missing keys:( \S+\.c_\w+\.weight)+$",
     "fails to set up Conv1D": r"c_proj\.weight.*Linear' object has no attribute 'weight'",
     "loads only Linear layers": r"replace_with_awq_linear.*'has_been_replaced'",
     # A layer of another width has other shapes; a float one is left with a random group index.
     "one scheme, on the same layers": r"ignore_mismatched_sizes|^missing keys: \S+g_idx|ret_idx",
+    "does not replace layers like": r"^missing keys:( \S+\.weight)+$",
+    "auto-round does not build": r"^missing keys:( \S+\.(weight|bias))+$",
+    "it cannot build": f"{_NOT_MERGED}|you can only have one to many",
+    "leaves the buffer": "the logits are off by",
+    "reads the weight of a packed layer": "object has no attribute 'weight'",
+    "needs scales for the activations": r"^missing keys:( \S+\.scales)+$",
+    "only if they are packed": r"^missing keys:( \S+\.experts\.\d+\.\S+)+$",
     "GPTQModel needs a group size": r"only supports `.*` group_size",
     "its kernels need a group size": r"only supports `.*` group_size|qGroupSize|data_type \+ str",
     "4-bit kernel needs --group-size": "expect qGroupSize to be",
@@ -65,7 +75,19 @@ def expected_logits(output, ids, runtime):
     if "it leaves the experts' inputs in float" in runtime.remarks:
         inputs = checkpoint.rounding.inputs
         checkpoint.rounding.inputs = {k: site for k, site in inputs.items() if ".experts." not in k}
-    return materialize(checkpoint, torch.device("cpu"))(**_as_batch(ids))[0]
+    return materialize(checkpoint, torch.device("cpu"))(**_as_batch(ids), use_cache=False)[0]
+
+
+@contextmanager
+def without_the_stop(output):
+    """Take the key that makes transformers raise out of config.json, for a while."""
+    path = output / "config.json"
+    text = path.read_text()
+    path.write_text(json.dumps({k: v for k, v in json.loads(text).items() if k != STOP_KEY}))
+    try:
+        yield
+    finally:
+        path.write_text(text)
 
 
 def llama_cpp(program, *words):
@@ -169,15 +191,22 @@ class Readers:
         expected = expected_logits(result.output, ids, runtime)
         error = logit_error(torch.tensor(reply["logits"]), expected)
         is_bfloat16 = "bfloat16" in (result.output / "config.json").read_text()
+        is_bfloat16 |= "'bfloat16'" in runtime.usage and "auto-round" in runtime.usage
         limit = 0.03 if is_bfloat16 or "gptqmodel" in runtime.usage else 0.01
         return None if error < limit + rounding else f"the logits are off by {error:.4f}"
 
-    def check_verdict(self, result, ids=None):
-        """The result loads if its plan says so, and otherwise fails for the plan's reason."""
-        refusal, fault = transformers_verdict(result).refusal, self.fault(result, ids)
+    def check_verdict(self, result, ids=None, rounding=0.0):
+        """The result loads if its plan says so. Otherwise it raises, and for the plan's reason."""
+        refusal, fault = transformers_verdict(result).refusal, self.fault(result, ids, rounding)
         if refusal is None:
             assert fault is None, fault
             return
         assert fault, f"it loads, though the plan says: {refusal}"
+        assert not fault.startswith(_SILENT), f"nothing stops a wrong load: {fault}"
+        if STOP_KEY in fault:
+            assert refusal in fault
+            with without_the_stop(result.output):
+                fault = self.fault(result, ids, rounding)
+            assert fault, f"it would load, though the plan says: {refusal}"
         (symptom,) = (symptom for reason, symptom in SYMPTOMS.items() if reason in refusal)
         assert re.search(symptom, fault, re.DOTALL), f"predicted: {refusal}\ngot: {fault}"

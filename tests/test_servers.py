@@ -8,22 +8,24 @@ import os
 import re
 import subprocess
 import sys
-import zipfile
 from collections import Counter
 from itertools import product
 
 import pytest
+import sweep
 import tiny
+import torch
+from configs import modifier
 from outputs import edit_json, tensors
 from readers import ROOT
+from server_code import SERVERS, unpacked
 
 import bitlathe
 from bitlathe.errors import RecipeError
+from bitlathe_compressed_tensors._servers import SGLANG_READS_CACHE_SCALES, VLLM_PACKS_EMBEDDINGS
 from bitlathe_compressed_tensors._types import PRESETS
 
 pytestmark = pytest.mark.long
-WHEELS = ["vllm==0.35.0", "sglang==1.0.1", "msgspec", "cachetools"]
-SERVERS = {"vLLM": "vllm", "SGLang": "sglang"}
 FORMATS = ["auto_round", "auto_gptq", "auto_awq", "compressed_tensors"]
 SIZES = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 64}
 SIZES |= {"num_key_value_heads": 2, "moe_intermediate_size": 256, "vocab_size": 320}
@@ -96,31 +98,17 @@ def results(tmp_path_factory):
     return made
 
 
-@pytest.fixture(scope="module")
-def replies(results, tmp_path_factory):
-    unpacked = ROOT / "build/servers"
-    if not (unpacked / "ready").exists():
-        wheels = tmp_path_factory.mktemp("wheels")
-        download = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", wheels]
-        subprocess.run([*download, *WHEELS], check=True)
-        for path in wheels.glob("*.whl"):
-            with zipfile.ZipFile(path) as wheel:
-                is_server = path.name.startswith(tuple(SERVERS.values()))
-                names = [name for name in wheel.namelist() if not (is_server and ".so" in name)]
-                wheel.extractall(unpacked, names)
-        (unpacked / "ready").touch()
-
-    environment = os.environ | {"PYTHONPATH": str(unpacked), "OMP_NUM_THREADS": "1"}
+def load_in(server, folders, scratch):
+    """The server's reply for each folder."""
+    environment = os.environ | {"PYTHONPATH": str(unpacked()), "OMP_NUM_THREADS": "1"}
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
-    scratch, running = tmp_path_factory.mktemp("servers"), {}
-    for server, package in SERVERS.items():
-        folders = [result.output for result in results.values()]
-        words = [sys.executable, ROOT / "tests/server_process.py", package, *folders]
-        with (scratch / package).open("w") as log:
-            running[server] = subprocess.Popen(words, env=environment, cwd=scratch, stdout=log)
-    assert [process.wait() for process in running.values()] == [0, 0]
-    lines = {server: (scratch / own).read_text().splitlines() for server, own in SERVERS.items()}
-    return {server: json.loads(own[-1]) for server, own in lines.items()}
+    words = [sys.executable, ROOT / "tests/server_process.py", SERVERS[server], *folders]
+    printed = subprocess.check_output(words, env=environment, cwd=scratch, text=True)
+    return json.loads(printed.splitlines()[-1])
+
+
+def refusal(server, result):
+    return next(own.refusal for own in result.plan.runtimes if own.name == server)
 
 
 def totals(sizes):
@@ -160,11 +148,61 @@ def is_out_of_reach(case, server):
 
 
 @pytest.mark.parametrize("server", SERVERS)
-def test_it_loads_what_the_plan_says(server, results, replies):
-    faults = {}
-    for name, result in results.items():
-        (runtime,) = (own for own in result.plan.runtimes if own.name == server)
-        if not (runtime.refusal or is_out_of_reach(name, server)):
-            faults[name] = fault(result, replies[server][str(result.output)])
+def test_it_loads_what_the_plan_says(server, results, tmp_path):
+    claimed = {
+        name: result
+        for name, result in results.items()
+        if not (refusal(server, result) or is_out_of_reach(name, server))
+    }
+    replies = load_in(server, [result.output for result in claimed.values()], tmp_path)
+    faults = {name: fault(result, replies[str(result.output)]) for name, result in claimed.items()}
     assert {name: found for name, found in faults.items() if found} == {}
     assert len(faults) > 120
+
+
+def untied(family, folder):
+    model = sweep.build(family).bfloat16()
+    model.config.tie_word_embeddings = False
+    head = model.get_output_embeddings()
+    head.weight = torch.nn.Parameter(head.weight.clone())
+    return tiny.save(model, folder / family)
+
+
+def has_loaded(reply, pattern):
+    found = [own for name, own in reply.get("parameters", {}).items() if re.search(pattern, name)]
+    return bool(found) and all(own["is_loaded"] for own in found)
+
+
+def test_vllm_loads_packed_embeddings_where_the_plan_says(run, tmp_path):
+    options = {"format": "compressed_tensors", "embedding_bits": 8, "group_size": 32, "force": True}
+    options |= {"ignore": [r"re:layers\.", "lm_head"], "disable": "report"}
+    families = [*sorted(VLLM_PACKS_EMBEDDINGS), "mixtral", "qwen3_next", "granitemoe", "gemma2"]
+    made = {family: run(untied(family, tmp_path), **options) for family in families}
+    for name, rule in {"2 bits": "bits=2", "3 bits": "bits=3", "asym": "bits=8,asym=true"}.items():
+        changes = {"embedding_bits": None, "layer": f"embed_tokens:{rule}"}
+        made[name] = run(tmp_path / "llama", **options | changes)
+    replies = load_in("vLLM", [result.output for result in made.values()], tmp_path)
+    for name, result in made.items():
+        is_loaded = has_loaded(replies[str(result.output)], r"embed\w*\.weight_packed")
+        assert is_loaded != bool(refusal("vLLM", result)), name
+
+
+def test_sglang_loads_a_caches_scales_where_the_plan_says(run, tmp_path):
+    options = {"scheme": "UNQUANTIZED", "kv_cache": "fp8", "force": True, "disable": "report"}
+    families = [*sorted(SGLANG_READS_CACHE_SCALES), "granite", "mixtral", "qwen2", "qwen3"]
+    made = {family: run(untied(family, tmp_path), **options, **DATA) for family in families}
+    replies = load_in("SGLang", [result.output for result in made.values()], tmp_path)
+    for name, result in made.items():
+        is_loaded = has_loaded(replies[str(result.output)], r"\.[kv]_scale$")
+        assert is_loaded != bool(refusal("SGLang", result)), name
+
+
+def test_vllm_raises_on_static_int8_experts_as_the_plan_says(run, tmp_path):
+    source = tiny.save(tiny.build("qwen3_moe", **SIZES).bfloat16(), tmp_path / "source")
+    static = {"num_bits": 8, "strategy": "tensor"}
+    group = {"targets": ["Linear"], "weights": static, "input_activations": static}
+    recipe = modifier(config_groups={"all": group}, ignore=["lm_head"])
+    result = run(source, recipe=recipe, force=True, **DATA)
+    assert "no kernel for experts" in refusal("vLLM", result)
+    (reply,) = load_in("vLLM", [result.output], tmp_path).values()
+    assert "Unsupported FusedMoe scheme" in reply["error"]

@@ -1,16 +1,30 @@
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from transformers.integrations.awq import AWQ_SCALES_MAPPINGS
 
-from bitlathe.contracts import Plan, QuantizedWeight, Reading, Runtime, Scheme, TensorSpec
+from bitlathe.contracts import (
+    Plan,
+    QuantizedWeight,
+    Reading,
+    RunningModel,
+    Runtime,
+    Scheme,
+    TensorSpec,
+)
 from bitlathe.errors import RecipeError
 from bitlathe.hooks import hookimpl
 from bitlathe.manifest import Options
 from bitlathe_auto_awq import dialect
 from bitlathe_auto_awq import tensors as layout
-from bitlathe_serving import rules
+from bitlathe_serving import loading, rules, running
+from bitlathe_serving.loading import Fault, loud, silent
+
+_ONLY_LINEAR = "it loads only Linear layers in this format"
 
 
 @dataclass(eq=False)
@@ -54,23 +68,46 @@ class AutoAwq:
         return layout.unpack(tensors, shape, scheme)
 
     @hookimpl
+    def bitlathe_write_model_config(
+        self, plan: Plan, model_config: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        return loading.with_stop(model_config, _transformers_fault(plan))
+
+    @hookimpl
+    def bitlathe_start_runtime(
+        self, runtime: Runtime, folder: Path, plan: Plan, trust_remote_code: bool
+    ) -> AbstractContextManager[RunningModel] | None:
+        return running.start(runtime, folder, plan, trust_remote_code)
+
+    @hookimpl
     def bitlathe_check_runtimes(self, plan: Plan) -> list[Runtime]:
-        everyone = rules.group_size_fault(plan.schemes)
-        kinds = {spec.kind for spec, _ in plan.quantized}
-        if kinds - {"Linear", "Conv1D"}:
-            everyone = "it does not load a packed router"
-        elif "Conv1D" in kinds:
-            everyone = "it loads only Linear layers in this format; use --format auto_round"
-        refusal = everyone or _cpu_kernel_fault(plan)
-        if any(spec.is_expert for spec, _ in plan.quantized):
-            refusal = "it does not load packed experts in this format; use --format auto_round"
-        refusal = rules.own_experts_fault(plan) or rules.setup_fault(plan) or refusal
-        servers = everyone or rules.layer_fault(plan)
+        servers = rules.group_size_fault(plan.schemes) or rules.layer_fault(plan)
+        if any(spec.kind == "Conv1D" for spec, _ in plan.quantized):
+            servers = _ONLY_LINEAR + loading.use_auto_round(plan)
         if any(spec.is_expert and scheme.group_size == -1 for spec, scheme in plan.quantized):
             servers = servers or "its AWQ kernels need groups in experts"
         sglang = servers or rules.sglang_expert_fault(plan, keeps_names=False)
-        transformers = Runtime.transformers(plan, refusal, "gptqmodel")
+        transformers = loading.runtime(plan, _transformers_fault(plan), "gptqmodel")
         return [transformers, rules.vllm(servers), rules.sglang(sglang)]
+
+
+def _transformers_fault(plan: Plan) -> Fault | None:
+    specs, advice = [spec for spec, _ in plan.quantized], loading.use_auto_round(plan)
+    if any(spec.kind == "Conv1D" for spec in specs):
+        return loud(_ONLY_LINEAR + advice)
+    if reason := rules.setup_fault(plan):
+        return loud(reason + advice)
+    if reason := rules.own_experts_fault(plan):
+        return silent(reason)
+    if any(spec.is_expert for spec in specs) and not loading.has_plain_experts(plan, "awq"):
+        return silent(f"it does not load packed experts in this format{advice}")
+    if any(spec.float_reason and spec.kind != "Linear" for spec in specs):
+        return silent("it does not load a packed router")
+    # The servers no longer take these scales, so they cannot be stored.
+    if plan.layout.model.config.model_type in AWQ_SCALES_MAPPINGS:
+        return silent(f"for this family it needs scales for the activations{advice}")
+    kernels = rules.group_size_fault(plan.schemes) or _cpu_kernel_fault(plan)
+    return loading.weight_reading_fault(plan) or loud(kernels)
 
 
 def _cpu_kernel_fault(plan: Plan) -> str | None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from bitlathe.contracts import LayerSpec, Plan, Scheme
 from bitlathe.errors import RecipeError
+from bitlathe_serving import rules
 
 _OR_WITHIN = r"(?:\..*)?"
 
@@ -32,7 +33,7 @@ def write_config(plan: Plan, checkpoint_format: str) -> dict[str, Any]:
         "block_name_to_quantize": plan.layout.block_lists[0],
         "modules_in_block_to_quantize": [[*dict.fromkeys(inside), *head]],
     }
-    return config | {"dynamic": rules} if (rules := _dynamic_rules(plan)) else config
+    return config | {"dynamic": dynamic} if (dynamic := _dynamic_rules(plan)) else config
 
 
 def scheme_fields(scheme: Scheme) -> dict[str, Any]:
@@ -71,11 +72,10 @@ def _pattern(spec: LayerSpec, whole_set: bool) -> str:
     """vLLM matches its own names, in which a fused set is one module."""
     if not (whole_set and spec.fused_into):
         return _exactly(spec.spellings)
-    depth = spec.name.count(".") - spec.fused_into.count(".")
-    if depth:
+    if spec.name.startswith(f"{spec.fused_into}."):
+        depth = spec.name.count(".") - spec.fused_into.count(".")
         return _exactly((name.rsplit(".", depth)[0] for name in spec.spellings), _OR_WITHIN)
-    leaf = spec.fused_into.rpartition(".")[2]
-    return _exactly([*spec.spellings, *(f"{n.rpartition('.')[0]}.{leaf}" for n in spec.spellings)])
+    return _exactly([*spec.spellings, *rules.fused_names(spec)])
 
 
 def _exactly(names: Iterable[str], tail: str = "") -> str:
@@ -88,4 +88,6 @@ def _component(name: str, blocks: str) -> str:
     """The whole tower or projector that a layer is in, under whatever prefix."""
     parts = name.split(".")
     own = next(n for n in range(1, len(parts) + 1) if parts[:n] != blocks.split(".")[:n])
+    if parts[own - 1] in blocks.split("."):
+        return _exactly([".".join(parts[:own])], _OR_WITHIN)
     return rf"^(?:.*\.)?{re.escape(parts[own - 1])}(?:\..*)?$"

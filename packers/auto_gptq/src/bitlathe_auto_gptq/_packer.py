@@ -1,15 +1,26 @@
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from bitlathe.contracts import Plan, QuantizedWeight, Reading, Runtime, Scheme, TensorSpec
+from bitlathe.contracts import (
+    Plan,
+    QuantizedWeight,
+    Reading,
+    RunningModel,
+    Runtime,
+    Scheme,
+    TensorSpec,
+)
 from bitlathe.hooks import hookimpl
 from bitlathe_auto_gptq import AutoGptqOptions, dialect
 from bitlathe_auto_gptq import tensors as layout
 from bitlathe_auto_gptq._config import write_config
-from bitlathe_auto_gptq._runtimes import check_runtimes
+from bitlathe_auto_gptq._runtimes import check_runtimes, stop_gptqmodel, transformers_fault
+from bitlathe_serving import loading, running
 
 
 @dataclass(eq=False)
@@ -22,7 +33,8 @@ class AutoGptq:
 
     @hookimpl
     def bitlathe_write_config(self, plan: Plan) -> dict[str, Any]:
-        return write_config(plan, self.options.checkpoint_format)
+        config = write_config(plan, self.options.checkpoint_format)
+        return config | stop_gptqmodel(plan, config)
 
     @hookimpl
     def bitlathe_describe_tensors(
@@ -45,6 +57,18 @@ class AutoGptq:
         config: Mapping[str, Any],
     ) -> QuantizedWeight:
         return layout.unpack(tensors, shape, scheme, dialect.zero_offset(config))
+
+    @hookimpl
+    def bitlathe_write_model_config(
+        self, plan: Plan, model_config: Mapping[str, Any], config: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        return loading.with_stop(model_config, transformers_fault(plan, config))
+
+    @hookimpl
+    def bitlathe_start_runtime(
+        self, runtime: Runtime, folder: Path, plan: Plan, trust_remote_code: bool
+    ) -> AbstractContextManager[RunningModel] | None:
+        return running.start(runtime, folder, plan, trust_remote_code)
 
     @hookimpl
     def bitlathe_check_runtimes(self, plan: Plan, config: Mapping[str, Any]) -> list[Runtime]:

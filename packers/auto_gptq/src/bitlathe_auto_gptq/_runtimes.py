@@ -7,34 +7,55 @@ from typing import Any
 from bitlathe.contracts import Plan, Runtime
 from bitlathe_auto_gptq._config import relative_name
 from bitlathe_auto_gptq.dialect import zero_offset
-from bitlathe_serving import rules
+from bitlathe_serving import loading, rules
+from bitlathe_serving.loading import Fault, loud, silent
+
+_KINDS = ("Linear", "Conv1D")
+_AUTO_ROUND = "quantization_config=AutoRoundConfig()"
 
 
 def check_runtimes(plan: Plan, config: Mapping[str, Any]) -> list[Runtime]:
-    refusal = _gptqmodel(plan)
-    transformers = Runtime.transformers(plan, refusal, "gptqmodel optimum")
-    if refusal and not plan.regroups and zero_offset(config) and _auto_round_reads(plan):
-        transformers = Runtime.transformers(plan, None, "auto-round", "AutoRoundConfig()")
+    transformers = loading.runtime(plan, _gptqmodel(plan), "gptqmodel optimum")
+    if _needs_auto_round(plan, config):
+        transformers = loading.through_auto_round(plan, None, "auto-round", _AUTO_ROUND)
     return [transformers, rules.vllm(_vllm(plan)), rules.sglang(_sglang(plan))]
 
 
-def _gptqmodel(plan: Plan) -> str | None:
-    by_name = defaultdict(set)
+def transformers_fault(plan: Plan, config: Mapping[str, Any]) -> Fault | None:
+    return None if _needs_auto_round(plan, config) else _gptqmodel(plan)
+
+
+def stop_gptqmodel(plan: Plan, config: Mapping[str, Any]) -> dict[str, str]:
+    """Keys for the config that fail a plain load, where only auto-round's would be right."""
+    fault = _gptqmodel(plan)
+    if not (fault and fault.is_silent and _needs_auto_round(plan, config)):
+        return {}
+    # Only transformers' GPTQConfig checks this key, and it quotes the text in its error.
+    return {"dataset": f"a checkpoint that needs from_pretrained(..., {_AUTO_ROUND})."}
+
+
+def _gptqmodel(plan: Plan) -> Fault | None:
+    specs, by_name = [spec for spec, _ in plan.quantized], defaultdict(set)
     for layer in plan.layers:
         if layer.spec.block:
             by_name[relative_name(layer.spec)].add(layer.scheme)
-    if any(spec.is_expert for spec, _ in plan.quantized):
-        return "it does not load packed experts through GPTQModel"
-    if any(spec.kind == "Conv1D" for spec, _ in plan.quantized):
-        return "it fails to set up Conv1D models through GPTQModel"
-    if plan.quantizes_head or any(spec.float_reason for spec, _ in plan.quantized):
-        return "it does not load a packed output layer or router through GPTQModel"
+    if any(spec.is_expert for spec in specs):
+        return silent("it does not load packed experts through GPTQModel")
+    if plan.quantizes_head or any(spec.float_reason for spec in specs):
+        return silent("it does not load a packed output layer or router through GPTQModel")
+    # It looks among attributes, which the items of a Sequential are not, for two exact classes.
+    if missed := [s for s in specs if s.kind not in _KINDS or s.name.split(".")[-1].isdigit()]:
+        return silent(f"through GPTQModel it does not replace layers like {missed[0].name}")
     if len(plan.schemes) > 1 or any(len(schemes) > 1 for schemes in by_name.values()):
-        return "through GPTQModel it needs one scheme, on the same layers in every block"
+        return silent("through GPTQModel it needs one scheme, on the same layers in every block")
+    if any(spec.kind == "Conv1D" for spec in specs):
+        return loud("it fails to set up Conv1D models through GPTQModel")
+    if fault := loud(rules.setup_fault(plan)) or loading.weight_reading_fault(plan):
+        return fault
     if plan.main_scheme.group_size not in (-1, 16, 32, 64, 128, 256, 512, 1024):
-        return "GPTQModel needs a group size of -1, or a power of two from 16 to 1024"
+        return loud("GPTQModel needs a group size of -1, or a power of two from 16 to 1024")
     if _breaks_cpu_kernel(plan):
-        return "on a CPU, GPTQModel's 4-bit kernel needs --group-size 32, 64 or 128"
+        return loud("on a CPU, GPTQModel's 4-bit kernel needs --group-size 32, 64 or 128")
     return None
 
 
@@ -45,11 +66,12 @@ def _breaks_cpu_kernel(plan: Plan) -> bool:
     return scheme.bits == 4 and scheme.group_size in (-1, 16) and not widths <= {32, 64, 128, 256}
 
 
-def _auto_round_reads(plan: Plan) -> bool:
-    plain = all(spec.kind in ("Linear", "Conv1D") for spec, _ in plan.quantized)
-    if rules.own_experts_fault(plan):
+def _needs_auto_round(plan: Plan, config: Mapping[str, Any]) -> bool:
+    """Whether GPTQModel fails on the checkpoint, and auto-round reads it."""
+    if not _gptqmodel(plan) or plan.regroups or not zero_offset(config):
         return False
-    return plain and all(scheme.symmetric for scheme in plan.schemes)
+    is_plain = all(spec.kind in _KINDS and scheme.symmetric for spec, scheme in plan.quantized)
+    return is_plain and not loading.auto_round_fault(plan)
 
 
 def _kernel_fault(plan: Plan) -> str | None:

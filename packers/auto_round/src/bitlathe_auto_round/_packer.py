@@ -1,22 +1,30 @@
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from bitlathe.contracts import Plan, QuantizedWeight, Reading, Runtime, Scheme, TensorSpec
+from bitlathe.contracts import (
+    Plan,
+    QuantizedWeight,
+    Reading,
+    RunningModel,
+    Runtime,
+    Scheme,
+    TensorSpec,
+)
 from bitlathe.errors import ModelError, RecipeError
 from bitlathe.hooks import hookimpl
 from bitlathe_auto_awq import tensors as awq
 from bitlathe_auto_gptq import tensors as layout
 from bitlathe_auto_round import AutoRoundFormatOptions, _dialect
-from bitlathe_serving import rules
+from bitlathe_serving import loading, rules, running
 
 _PORTABLE = "auto_round:auto_gptq"
 _AWQ = "auto_round:auto_awq"
 _ZERO_OFFSETS = {_PORTABLE: 1, "auto_round:gptq": 1, "auto_round": 0, "auto_round:gptqmodel": 0}
-# auto-round swaps in its own blocks of experts for these families, with a Linear as the router.
-_ROUTERS_MADE_LINEAR = {"Qwen3MoeTopKRouter", "Qwen3NextTopKRouter"}
 
 
 @dataclass(eq=False)
@@ -74,29 +82,59 @@ class AutoRoundFormat:
         return layout.unpack(tensors, shape, scheme, _zero_offset(config))
 
     @hookimpl
+    def bitlathe_write_model_config(
+        self, plan: Plan, model_config: Mapping[str, Any], config: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        return loading.with_stop(model_config, _transformers_fault(plan, config))
+
+    @hookimpl
+    def bitlathe_start_runtime(
+        self, runtime: Runtime, folder: Path, plan: Plan, trust_remote_code: bool
+    ) -> AbstractContextManager[RunningModel] | None:
+        return running.start(runtime, folder, plan, trust_remote_code)
+
+    @hookimpl
     def bitlathe_check_runtimes(self, plan: Plan, config: Mapping[str, Any]) -> list[Runtime]:
-        odd = {spec.kind for spec, _ in plan.quantized} - {"Linear", "Conv1D"}
-        odd -= _ROUTERS_MADE_LINEAR
-        refusal = f"auto-round does not replace layers of class {min(odd)}" if odd else None
-        refusal = refusal or rules.own_experts_fault(plan)
         servers = rules.layer_fault(plan)
-        packages = "auto-round gptqmodel" if _is_awq(config) else "auto-round"
         if _is_awq(config):
-            # GPTQModel's kernels also take groups of 16, which the servers' do not.
-            refusal = refusal or _awq_fault([s for s in plan.schemes if s.group_size != 16])
             servers = servers or _awq_fault(plan.schemes) or _awq_expert_fault(plan)
         elif not _zero_offset(config):
             servers = f"it refuses the plain auto_round packing{_way_to_serve(plan)}"
         else:
             marlin = [scheme for scheme in plan.schemes if scheme.bits in (4, 8)]
             servers = rules.group_size_fault(marlin) or servers
-        transformers = Runtime.transformers(plan, refusal, packages)
         sglang = servers or rules.sglang_expert_fault(plan, keeps_names=False)
         if not (sglang or _is_awq(config)):
             is_narrow = any(scheme.bits not in (4, 8) for scheme in plan.schemes)
             sglang = "it loads this format only at 4 or 8 bits" if is_narrow else None
             sglang = sglang or rules.marlin_fault(plan, plan.schemes)
-        return [transformers, rules.vllm(servers), rules.sglang(sglang)]
+        return [*_in_python(plan, config), rules.vllm(servers), rules.sglang(sglang)]
+
+
+def _transformers_fault(plan: Plan, config: Mapping[str, Any]) -> loading.Fault | None:
+    # GPTQModel's kernels also take groups of 16, which the servers' do not.
+    as_awq = [scheme for scheme in plan.schemes if _is_awq(config) and scheme.group_size != 16]
+    return loading.auto_round_fault(plan) or loading.loud(_awq_fault(as_awq))
+
+
+def _in_python(plan: Plan, config: Mapping[str, Any]) -> list[Runtime]:
+    """transformers, and for an embedding model sentence-transformers."""
+    packages = "auto-round gptqmodel" if _is_awq(config) else "auto-round"
+    runtimes = [loading.through_auto_round(plan, _transformers_fault(plan, config), packages)]
+    if not (task := plan.layout.task):
+        return runtimes
+    if task.auto_class == "AutoModel":
+        usage = f"SentenceTransformer({{folder}}){loading.INSTALL}sentence-transformers {packages}"
+        runtimes.append(replace(runtimes[0], name="sentence-transformers", usage=usage))
+    # GPTQModel's AWQ kernels compute in 16 bits alone.
+    return runtimes if _is_awq(config) else [_in_float32(runtime) for runtime in runtimes]
+
+
+def _in_float32(runtime: Runtime) -> Runtime:
+    """auto-round forces 16 bits, in which most CPUs multiply a batch dozens of times slower."""
+    usage = runtime.usage.replace(loading.INSTALL, f".to(torch.float32){loading.INSTALL}")
+    remark = "float32 keeps it fast on a CPU; on a GPU, leave out .to(torch.float32)"
+    return replace(runtime, usage=usage, remarks=() if runtime.refusal else (remark,))
 
 
 def _is_awq(config: Mapping[str, Any]) -> bool:

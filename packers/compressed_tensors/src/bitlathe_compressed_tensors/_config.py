@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+from torch import nn
+
 from bitlathe.contracts import Plan, Scheme
 from bitlathe.errors import RecipeError
 from bitlathe.manifest import WHOLE_ROW, Activations
@@ -16,6 +18,7 @@ from bitlathe_compressed_tensors._rotations import write_transforms
 from bitlathe_compressed_tensors._types import KV_CACHES, small_float
 from bitlathe_serving import rules
 
+QUANT_METHOD = "compressed-tensors"
 IN_WORDS = "pack-quantized"
 MIXED = "mixed-precision"
 _OWN_FORMATS = {
@@ -35,7 +38,7 @@ def write_config(plan: Plan) -> dict[str, Any]:
         for group, scheme in zip(groups, targets, strict=True):
             group["format"] = storage_format(scheme)
     config = {
-        "quant_method": "compressed-tensors",
+        "quant_method": QUANT_METHOD,
         "format": formats.pop() if len(formats) == 1 else MIXED,
         "quantization_status": "compressed",
         "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
@@ -105,8 +108,19 @@ def _targets(plan: Plan) -> tuple[dict[Scheme, list[str]], list[str]]:
             targets[layer.scheme] += layer.spec.spellings
             if layer.spec.fused_into not in conflicts:
                 targets[layer.scheme] += rules.fused_names(layer.spec)
+    if scheme := plan.embedding_scheme:
+        # In some of vLLM's models the table has no name, so only its class can select it.
+        targets[scheme].append("Embedding")
+        ignore += _other_embeddings(plan)
     targets[main] = ["Linear", *targets.pop(main, [])]
     return targets, ignore
+
+
+def _other_embeddings(plan: Plan) -> list[str]:
+    layout = plan.layout
+    tables = (name for name, own in layout.model.named_modules() if isinstance(own, nn.Embedding))
+    others = [name for name in tables if name not in layout.layers]
+    return list(dict.fromkeys([*others, *map(layout.disk_spelling, others)]))
 
 
 def _group(scheme: Scheme, names: list[str]) -> dict[str, Any]:

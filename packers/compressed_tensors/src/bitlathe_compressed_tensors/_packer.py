@@ -1,5 +1,7 @@
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from bitlathe.contracts import (
     Plan,
     QuantizedWeight,
     Reading,
+    RunningModel,
     Runtime,
     Scheme,
     TensorSpec,
@@ -25,6 +28,7 @@ from bitlathe_compressed_tensors import (
     _runtimes,
     _weights,
 )
+from bitlathe_serving import loading, running
 
 
 @dataclass(eq=False)
@@ -38,6 +42,18 @@ class CompressedTensors:
     @hookimpl
     def bitlathe_write_config(self, plan: Plan) -> dict[str, Any]:
         return _config.write_config(plan)
+
+    @hookimpl
+    def bitlathe_write_model_config(
+        self, plan: Plan, model_config: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        return loading.with_stop(model_config, _runtimes.transformers_fault(plan))
+
+    @hookimpl
+    def bitlathe_start_runtime(
+        self, runtime: Runtime, folder: Path, plan: Plan, trust_remote_code: bool
+    ) -> AbstractContextManager[RunningModel] | None:
+        return running.start(runtime, folder, plan, trust_remote_code)
 
     @hookimpl
     def bitlathe_check_runtimes(self, plan: Plan) -> list[Runtime]:

@@ -5,75 +5,53 @@ from dataclasses import replace
 import torch
 
 from bitlathe.contracts import Plan, Runtime, Scheme
-from bitlathe_compressed_tensors._config import IN_WORDS, expert_schemes, storage_format
-from bitlathe_compressed_tensors._servers import SGLANG, VLLM, cards, kernel_name, server_fault
+from bitlathe_compressed_tensors._config import (
+    IN_WORDS,
+    QUANT_METHOD,
+    expert_schemes,
+    storage_format,
+)
+from bitlathe_compressed_tensors._servers import SGLANG, VLLM, cards, sglang_fault, vllm_fault
 from bitlathe_compressed_tensors._types import NUMBER_TYPES, is_mx
-from bitlathe_serving import rules
+from bitlathe_serving import loading, rules
+from bitlathe_serving.loading import Fault, loud, silent, use_auto_round
 
 # compressed-tensors finds the attention modules by these children.
 _CACHE_PROJECTIONS = ("k_proj", "v_proj", "qkv_proj", "kv_b_proj")
+_FAILS_TO_SPLIT = {"hrm_text"}
 
 
 def check_runtimes(plan: Plan) -> list[Runtime]:
-    everyone = None
-    if any(spec.kind == "Conv1D" for spec, _ in plan.quantized):
-        everyone = f"compressed-tensors does not handle Conv1D layers{_use_auto_round(plan)}"
-    elif plan.regroups:
-        everyone = "compressed-tensors no longer accepts dynamic act-order"
-    vllm = rules.vllm(everyone or server_fault(plan, VLLM) or _vllm_fault(plan))
-    sglang = rules.sglang(everyone or server_fault(plan, SGLANG) or _sglang_fault(plan))
+    fault = _format_fault(plan)
+    everyone = fault.reason if fault else None
+    vllm = rules.vllm(everyone or vllm_fault(plan))
+    sglang = rules.sglang(everyone or sglang_fault(plan))
+    vllm_remarks, sglang_remarks = cards(plan, VLLM), cards(plan, SGLANG)
+    if plan.recipe.kv_cache and plan.recipe.kv_cache.per == "head":
+        vllm_remarks += ("a KV cache's scales by head need FlashAttention 3, as on Hopper (H100)",)
+        sglang_remarks += ("it does not use a KV cache's scales by head",)
     return [
-        _transformers(plan, everyone or _transformers_fault(plan)),
-        replace(vllm, remarks=cards(plan, VLLM)),
-        replace(sglang, remarks=cards(plan, SGLANG) + _sglang_remarks(plan)),
+        _transformers(plan),
+        replace(vllm, remarks=vllm_remarks),
+        replace(sglang, remarks=sglang_remarks),
     ]
 
 
-def _vllm_fault(plan: Plan) -> str | None:
-    if (scheme := plan.embedding_scheme) and plan.layout.is_tied:
-        return "it cannot take logits from packed embeddings, to which this output layer is tied"
-    if scheme and scheme.number_type != "int":
-        return "it takes packed embeddings only as integers"
-    layers = (plan.layout.layers[rotation.layer] for rotation in plan.layout.rotations)
-    return "it does not rotate beside a layer with a bias" if any(k.bias for k in layers) else None
+def _format_fault(plan: Plan) -> Fault | None:
+    """What no runtime takes."""
+    if any(spec.kind == "Conv1D" for spec, _ in plan.quantized):
+        return silent(f"compressed-tensors does not handle Conv1D layers{use_auto_round(plan)}")
+    return loud("compressed-tensors no longer accepts dynamic act-order") if plan.regroups else None
 
 
-def _sglang_fault(plan: Plan) -> str | None:
-    if plan.embedding_scheme:
-        return "it does not load packed embeddings"
-    if plan.layout.rotations:
-        return "it does not apply rotations at run time"
-    if any(scheme.bits not in (4, 8) for scheme in plan.schemes):
-        return "it loads this format only at 4 or 8 bits"
-    if any(scheme and not scheme.symmetric for scheme in expert_schemes(plan)):
-        return "it needs symmetric experts"
-    integers = [scheme for scheme in plan.schemes if kernel_name(scheme) == "integers"]
-    # In this format it pads the outputs to a multiple of 64.
-    shapes = rules.marlin_fault(plan, integers, tiles=[(1, 128), (128, 64)])
-    return rules.sglang_expert_fault(plan, keeps_names=True) or shapes
-
-
-def _sglang_remarks(plan: Plan) -> tuple[str, ...]:
-    cached = plan.recipe.kv_cache
-    return ("it does not use a KV cache's scales by head",) * bool(cached and cached.per == "head")
-
-
-def _use_auto_round(plan: Plan) -> str:
-    if plan.recipe.activations or any(scheme.number_type != "int" for scheme in plan.schemes):
-        return ""
-    fits = all(scheme.bits in (2, 3, 4, 8) for scheme in plan.schemes)
-    return "; use --format auto_round" + ("" if fits else " with --bits 2, 3, 4 or 8")
-
-
-def _transformers(plan: Plan, refusal: str | None) -> Runtime:
-    # `device_map` needs accelerate, which compressed-tensors does not bring with it.
-    runtime = Runtime.transformers(plan, refusal, "compressed-tensors accelerate")
-    remarks = []
+def _transformers(plan: Plan) -> Runtime:
+    remarks, arguments = [], []
     if plan.layout.task and not plan.layout.head:
-        remarks.append(f"sentence-transformers cannot run this format{_use_auto_round(plan)}")
+        remarks.append(f"sentence-transformers cannot run this format{use_auto_round(plan)}")
     if plan.recipe.activations:
         remarks.append("it multiplies in 16 bits, and only simulates the rounding of activations")
-    if any(spec.is_expert and scheme.inputs for spec, scheme in plan.quantized):
+    rounds_experts = any(spec.is_expert and scheme.inputs for spec, scheme in plan.quantized)
+    if rounds_experts and not loading.has_plain_experts(plan, QUANT_METHOD):
         remarks.append("it leaves the experts' inputs in float")
     attentions = map(plan.layout.model.get_submodule, plan.layout.attentions)
     if plan.recipe.kv_cache and not all(map(_is_known_attention, attentions)):
@@ -81,46 +59,68 @@ def _transformers(plan: Plan, refusal: str | None) -> Runtime:
     kinds = {scheme.number_type for scheme in plan.schemes}
     if any(is_mx(k) or k == "nvfp4" for k in kinds) and plan.limits.scale_dtype != torch.bfloat16:
         remarks.append("it decodes these weights to bfloat16, so load the model in that type")
-        usage = runtime.usage.replace("device_map=", "dtype='bfloat16', device_map=")
-        runtime = replace(runtime, usage=usage)
-    return replace(runtime, remarks=tuple(remarks))
+        arguments.append("dtype='bfloat16'")
+    # `device_map` needs accelerate, which compressed-tensors does not bring with it.
+    packages, fault = "compressed-tensors accelerate", transformers_fault(plan)
+    runtime = loading.runtime(plan, fault, packages, *arguments)
+    return runtime if fault else replace(runtime, remarks=tuple(remarks))
 
 
 def _is_known_attention(module: torch.nn.Module) -> bool:
     return any(hasattr(module, name) for name in _CACHE_PROJECTIONS)
 
 
-def _transformers_fault(plan: Plan) -> str | None:
-    schemes = expert_schemes(plan)
+def transformers_fault(plan: Plan) -> Fault | None:
+    if fault := _format_fault(plan):
+        return fault
     if plan.layout.rotations:
-        return "it ignores rotations at run time, and silently gives wrong logits"
+        return silent("it ignores rotations at run time")
     if plan.embedding_scheme:
-        return "it fails on packed embeddings"
-    if fault := rules.setup_fault(plan):
-        return fault + _use_auto_round(plan)
+        return loud("it fails on packed embeddings")
+    # The other storages keep their codes under the name `weight`.
+    packed = [spec for spec, scheme in plan.quantized if storage_format(scheme).endswith(IN_WORDS)]
+    if reason := rules.setup_fault(plan, packed):
+        return loud(reason + use_auto_round(plan))
     if any(spec.float_reason and spec.kind != "Linear" for spec, _ in plan.quantized):
-        return "it does not load a packed router"
+        return silent("it does not load a packed router")
+    if fault := _expert_fault(plan):
+        return fault
+    return _conversion_fault(plan)
+
+
+def _conversion_fault(plan: Plan) -> Fault | None:
+    """It takes any tensors that it joins for packed ones. Splitting one mostly works."""
+    if not (plan.quantized and (name := loading.converted_parameter(plan))):
+        return None
+    if plan.layout.sources[name][1:] or plan.layout.model.config.model_type in _FAILS_TO_SPLIT:
+        return loud(f"in this format it cannot build {name} from the stored tensors")
+    return None
+
+
+def _expert_fault(plan: Plan) -> Fault | None:
+    schemes = expert_schemes(plan)
+    if loading.has_plain_experts(plan, QUANT_METHOD):
+        return silent("it finds these experts only if they are packed") if None in schemes else None
     if not any(schemes):
         merged = any(layer.spec.is_expert and layer.spec.source_name for layer in plan.layers)
-        return "it cannot merge float experts in this format" if merged and plan.quantized else None
-    if fault := rules.own_experts_fault(plan):
-        return fault
+        is_lost = merged and plan.quantized
+        return loud("it cannot merge float experts in this format") if is_lost else None
+    if reason := rules.own_experts_fault(plan):
+        return silent(reason)
     if any(spec.is_expert and not spec.source_name for spec, _ in plan.quantized):
-        return (
-            "it cannot merge packed experts of a model stored fused, and leaves them random"
-            + _use_auto_round(plan)
-        )
+        reason = "it cannot merge packed experts of a model stored fused"
+        return silent(reason + use_auto_round(plan))
     scheme = schemes.pop()
     if schemes or not (scheme and scheme.symmetric):
-        return "it needs one symmetric scheme for all experts"
+        return silent("it needs one symmetric scheme for all experts")
     if scheme.number_type == "nvfp4":
-        return "it drops the global scale of NVFP4 experts, and silently gives wrong logits"
+        return silent("it drops the global scale of NVFP4 experts")
     if scheme.number_type == "mxfp8":
-        return "it cannot decode MXFP8 experts"
+        return silent("it cannot decode MXFP8 experts")
     if scheme.number_type.startswith("fp8") and not _scales_broadcast(plan, scheme):
-        return "it cannot decode FP8 experts in groups or blocks"
+        return silent("it cannot decode FP8 experts in groups or blocks")
     if scheme.number_type.startswith("int") and storage_format(scheme) != IN_WORDS:
-        return "it cannot decode int8 experts"
+        return silent("it cannot decode int8 experts")
     return None
 
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from bitlathe.contracts import Plan, Scheme
 from bitlathe.manifest import ALL_ROWS, WHOLE_ROW
 from bitlathe_compressed_tensors._types import NUMBER_TYPES, PRESETS
@@ -35,6 +37,8 @@ VLLM = {
     "W4AFP8": Kernel("on Hopper (H100) alone"),
     "FP8": _since(_ADA, _TURING),
     "FP8A16": _since(None, _TURING, experts=False),
+    "FP8 in blocks": _since(_ADA, _TURING),
+    "FP8A16 in blocks": _since(None, _TURING, experts=False),
     "NVFP4": _since(_BLACKWELL, _TURING),
     "NVFP4A16": _since(None, _TURING),
     "MXFP4": _since(_BLACKWELL, _AMPERE),
@@ -49,11 +53,22 @@ SGLANG = {
     "W8A8": _since(_AMPERE, experts=False),
     "FP8": _since(_ADA, _AMPERE),
     "FP8A16": _since(None, _AMPERE, experts=False),
+    "FP8 in blocks": _since(_ADA),
     "NVFP4": _since(_BLACKWELL, _AMPERE),
     "NVFP4A16": _since(None, _AMPERE),
     "MXFP4": _since(None, _AMPERE, experts=False),
     "MXFP4A16": _since(None, _AMPERE, experts=False),
-    "MXFP8": _since(_BLACKWELL),
+    "MXFP8": _since(_BLACKWELL, experts=False),
+}
+# Each family has code of its own in a server. The tests have the server load these.
+VLLM_PACKS_EMBEDDINGS = {
+    *("apertus", "arcee", "exaone4", "gemma3_text", "gemma4_text", "glm4", "gpt_neox", "granite"),
+    *("llama", "llama4_text", "ministral3", "mistral", "nemotron_h", "olmo2", "olmo3", "phi"),
+    *("phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "seed_oss", "smollm3", "starcoder2"),
+}
+SGLANG_READS_CACHE_SCALES = {
+    *("apertus", "arcee", "cohere2", "gemma3_text", "gemma4_text", "llama", "ministral3"),
+    *("mistral", "phi3"),
 }
 
 
@@ -65,10 +80,11 @@ def kernel_name(scheme: Scheme) -> str | None:
     if weights == "fp8_group":
         return None
     element = weights.partition("_")[0]
+    blocks = " in blocks" if NUMBER_TYPES[weights].rows_per_scale > 1 else ""
     if inputs is None:
-        return f"{element.upper()}A16"
+        return f"{element.upper()}A16{blocks}"
     if inputs.number_type == element:
-        return element.upper()
+        return f"{element.upper()}{blocks}"
     has_fp8_inputs = inputs.number_type.endswith("fp8") and not inputs.static
     return "MXFP4 with FP8 inputs" if element == "mxfp4" and has_fp8_inputs else None
 
@@ -108,10 +124,68 @@ def server_fault(plan: Plan, kernels: dict[str, Kernel]) -> str | None:
 
 def _scales_agree(scheme: Scheme) -> bool:
     """Experts at 8 bits have one scale on both sides, or one for each row and each token."""
-    if kernel_name(scheme) not in ("FP8", "W8A8") or not scheme.inputs:
+    kernel = kernel_name(scheme)
+    if kernel not in ("FP8", "FP8 in blocks", "W8A8") or not scheme.inputs:
         return True
+    if kernel == "W8A8" and scheme.inputs.static:
+        return False
     rows = NUMBER_TYPES[scheme.number_type].rows_per_scale
     return scheme.inputs.per == {ALL_ROWS: "tensor", 1: "token"}.get(rows, "group")
+
+
+def vllm_fault(plan: Plan) -> str | None:
+    if fault := server_fault(plan, VLLM) or _embedding_fault(plan) or _w4afp8_fault(plan):
+        return fault
+    layers = (plan.layout.layers[rotation.layer] for rotation in plan.layout.rotations)
+    return "it does not rotate beside a layer with a bias" if any(k.bias for k in layers) else None
+
+
+def _embedding_fault(plan: Plan) -> str | None:
+    if not (scheme := plan.embedding_scheme):
+        return None
+    if plan.layout.is_tied:
+        return "it cannot take logits from packed embeddings, to which this output layer is tied"
+    if _family(plan) not in VLLM_PACKS_EMBEDDINGS:
+        return f"it is not known to load packed embeddings for {_family(plan)}"
+    if scheme.number_type != "int" or not scheme.symmetric or scheme.bits not in (2, 4, 8):
+        return "it takes packed embeddings only as symmetric integers of 2, 4 or 8 bits"
+    return None
+
+
+def _w4afp8_fault(plan: Plan) -> str | None:
+    schemes = [scheme for scheme in plan.schemes if kernel_name(scheme) == "W4AFP8"]
+    if fault := rules.marlin_fault(plan, schemes, tiles=[(128, 128)]):
+        return fault
+    for spec, scheme in plan.quantized:
+        if spec.is_expert and scheme in schemes and any(side % 256 for side in spec.shape):
+            return f"its W4AFP8 kernel needs experts in multiples of 256 x 256, unlike {spec.name}"
+    # It serves a float32 model in bfloat16 by itself.
+    if schemes and plan.limits.scale_dtype == torch.float16:
+        return "its W4AFP8 kernel takes no float16, so serve this model with --dtype bfloat16"
+    return None
+
+
+def sglang_fault(plan: Plan) -> str | None:
+    if fault := server_fault(plan, SGLANG):
+        return fault
+    if plan.embedding_scheme:
+        return "it does not load packed embeddings"
+    if plan.layout.rotations:
+        return "it does not apply rotations at run time"
+    if plan.recipe.kv_cache and _family(plan) not in SGLANG_READS_CACHE_SCALES:
+        return f"it is not known to load a KV cache's scales for {_family(plan)}"
+    if any(scheme.bits not in (4, 8) for scheme in plan.schemes):
+        return "it loads this format only at 4 or 8 bits"
+    if any(spec.is_expert and not scheme.symmetric for spec, scheme in plan.quantized):
+        return "it needs symmetric experts"
+    integers = [scheme for scheme in plan.schemes if kernel_name(scheme) == "integers"]
+    # In this format it pads the outputs to a multiple of 64.
+    shapes = rules.marlin_fault(plan, integers, tiles=[(1, 128), (128, 64)])
+    return rules.sglang_expert_fault(plan, keeps_names=True) or shapes
+
+
+def _family(plan: Plan) -> str:
+    return plan.layout.model.config.get_text_config().model_type
 
 
 def cards(plan: Plan, kernels: dict[str, Kernel]) -> tuple[str, ...]:

@@ -5,15 +5,8 @@ from dataclasses import dataclass
 from bitlathe.contracts import Layout, Plan, Scheme
 from bitlathe.hooks import hookimpl
 from bitlathe.manifest import Options
+from bitlathe_serving._fusing import mark_fused
 
-# Siblings with these conventional names become one matrix.
-_FUSED = {
-    **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
-    **dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj"),
-    **dict.fromkeys(("q_a_proj", "kv_a_proj_with_mqa"), "fused_qkv_a_proj"),
-    **dict.fromkeys(("in_proj_qkv", "in_proj_z"), "in_proj_qkvz"),
-    **dict.fromkeys(("in_proj_b", "in_proj_a"), "in_proj_ba"),
-}
 _TENSOR_PARALLEL_SIZES = (1, 2, 4, 8, 16)
 
 
@@ -24,10 +17,7 @@ class Serving:
     # First, so that the adapter of a model family has the last word.
     @hookimpl(tryfirst=True)
     def bitlathe_describe_model(self, layout: Layout) -> None:
-        for layer in layout.layers.values():
-            parent, _, leaf = layer.name.rpartition(".")
-            if leaf in _FUSED and not layer.fused_into:
-                layer.fused_into = f"{parent}.{_FUSED[leaf]}"
+        mark_fused(layout)
 
     @hookimpl(trylast=True)
     def bitlathe_count_splits(self, plan: Plan) -> list[int]:

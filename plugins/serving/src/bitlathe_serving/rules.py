@@ -1,11 +1,13 @@
 """What vLLM and SGLang refuse on a GPU in any format, and transformers in several."""
 
 import inspect
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from bitlathe.contracts import LayerSpec, Plan, Runtime, Scheme
 from bitlathe.manifest import WHOLE_ROW
+from bitlathe_serving._fusing import SGLANG_NAMES
 
 __all__ = [
     "fused_names",
@@ -49,12 +51,29 @@ def own_experts_fault(plan: Plan) -> str | None:
     return f"it has no route to packed experts of this class; use {flags}" if own else None
 
 
-def setup_fault(plan: Plan) -> str | None:
-    """As transformers loads some models, such as T5, it reaches for their layers' weights."""
-    code = inspect.getsource(plan.layout.model._init_weights) if plan.layout.task else ""
-    leaves = {spec.name.rpartition(".")[2] for spec, _ in plan.quantized}
-    is_reached = any(f"module.{leaf}.weight" in code for leaf in leaves)
+def setup_fault(plan: Plan, emptied: Sequence[LayerSpec] | None = None) -> str | None:
+    """As transformers loads some models, such as T5, it reaches for their layers' weights.
+
+    Most libraries replace each packed layer. One that does not passes those that lose `weight`.
+    """
+    specs = [spec for spec, _ in plan.quantized] if emptied is None else emptied
+    code = _setup_code(plan)
+    by_name = {*re.findall(r"module(?:\.\w+)*\.(\w+)\.weight\b", code)}
+    by_name |= {*re.findall(r"init_weight\(module\.(\w+)", code)}
+    by_class = re.findall(r"isinstance\(module, (?:nn\.)?(\w+)\):\s+.*module\.weight", code)
+    is_reached = any(spec.name.split(".")[-1] in by_name for spec in specs if not spec.is_expert)
+    is_for_all = "elif module.weight" in code
+    is_reached |= any(is_for_all or spec.kind in by_class for spec in emptied or ())
     return "it fails as it sets up this model's packed layers" if is_reached else None
+
+
+def _setup_code(plan: Plan) -> str:
+    """The `_init_weights` of the innermost model that holds the blocks, if the family has one."""
+    path = plan.layout.blocks[0].split(".")
+    owners = (plan.layout.model.get_submodule(".".join(path[:depth])) for depth in range(len(path)))
+    function = [owner._init_weights for owner in owners if hasattr(owner, "_init_weights")][-1]
+    is_own = function.__module__.startswith("transformers.models.")
+    return inspect.getsource(function) if is_own else ""
 
 
 def group_size_fault(schemes: Iterable[Scheme]) -> str | None:
@@ -72,13 +91,15 @@ def fused_names(spec: LayerSpec) -> list[str]:
     parent, _, leaf = (spec.fused_into or "").rpartition(".")
     if not leaf or parent != spec.name.rpartition(".")[0]:
         return []
-    return list(dict.fromkeys(f"{name.rpartition('.')[0]}.{leaf}" for name in spec.spellings))
+    parents = dict.fromkeys(name.rpartition(".")[0] for name in spec.spellings)
+    leaves = dict.fromkeys((leaf, SGLANG_NAMES.get(leaf, leaf)))
+    return [f"{parent}.{leaf}" for parent in parents for leaf in leaves]
 
 
 def marlin_fault(
     plan: Plan, schemes: Iterable[Scheme], tiles: Sequence[tuple[int, int]] = _TILES
 ) -> str | None:
-    """Why SGLang would refuse the dense layers that have these schemes.
+    """Why a server would refuse the dense layers that have these schemes.
 
     Each must be a whole number of one of `tiles`, which are (outputs, inputs).
     """
