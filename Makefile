@@ -6,6 +6,9 @@ DEMO_OUTPUT := build/smollm2-4bit
 PYTEST := OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
 	PYTHONPATH="$(CURDIR)/tests/startup" $(BIN)/pytest -n auto --maxprocesses 4
 
+# Where .ci/run installs llama.cpp and Ollama.
+export PATH := $(PATH):$(CURDIR)/build/llama.cpp/bin:$(CURDIR)/build/ollama/bin
+
 .PHONY: demo test test-long benchmark-gpu lint env
 
 demo: .venv/ready

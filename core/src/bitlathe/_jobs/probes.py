@@ -36,6 +36,7 @@ PLAIN_PROMPTS = (
 )
 
 TOOL_NAME = "get_weather"
+# Its keys are in the order of transformers' get_json_schema. Some runtimes keep no other.
 _TOOL = {
     "type": "function",
     "function": {
@@ -43,8 +44,8 @@ _TOOL = {
         "description": "Get the current weather in a city.",
         "parameters": {
             "type": "object",
-            "required": ["city"],
             "properties": {"city": {"type": "string", "description": "The name of the city."}},
+            "required": ["city"],
         },
     },
 }

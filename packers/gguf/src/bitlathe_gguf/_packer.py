@@ -40,7 +40,7 @@ from bitlathe_gguf._tokenizer import Vocabulary
 from bitlathe_gguf._types import FLOAT_MIXES
 from bitlathe_gguf._writing import SUFFIX
 
-# Generous, so that a size budget holds. The last is for a tokenizer that is not at hand yet.
+# Generous, so that a size budget holds. The last is for a tokenizer that is not at hand.
 _METADATA_BYTES, _BYTES_PER_TENSOR, _BYTES_PER_TOKEN = 4000, 128, 64
 
 
@@ -128,11 +128,12 @@ class Gguf:
 
     @hookimpl
     def bitlathe_start_runtime(
-        self, runtime: Runtime, folder: Path
+        self, runtime: Runtime, folder: Path, plan: Plan
     ) -> AbstractContextManager[RunningModel] | None:
         if runtime.name == "Ollama":
             return ollama_running.start(folder)
-        return _llama_cpp.start(min(folder.glob("*.gguf")))
+        named = folder / self.bitlathe_name_container(plan)
+        return _llama_cpp.start(named if named.exists() else min(folder.glob("*.gguf")))
 
     @hookimpl
     def bitlathe_count_splits(self) -> list[int]:
@@ -184,7 +185,7 @@ class Gguf:
         return asked == "q8_0" or (asked is None and is_open)
 
     def _vocabulary_at_hand(self, plan: Plan) -> Vocabulary | None:
-        """A Hub model's tokenizer is not downloaded until the run starts."""
+        """A checkpoint that is only read may come without its tokenizer, as a lone file does."""
         is_here = Path(plan.model).is_dir() or (plan.source_folder / "tokenizer.json").exists()
         return self._vocabulary(plan) if is_here else None
 
@@ -200,7 +201,7 @@ class Gguf:
         vocabulary = self._vocabulary(plan)
         end_texts, adds_bos = vocabulary.end_texts, vocabulary.framing.adds_bos
         if vocabulary not in self._translations:
-            tokenizer, templates = vocabulary._tokenizer, vocabulary._templates
+            tokenizer, templates = vocabulary.tokenizer, vocabulary.templates
             self._translations[vocabulary] = translate(tokenizer, templates, adds_bos, end_texts)
         translation = self._translations[vocabulary]
         return translation, ollama_files.parameters(plan.source_folder, end_texts, translation)

@@ -48,31 +48,31 @@ _ALL_END_TOKENS_KEY = "tokenizer.ggml.eos_token_ids"
 
 class Vocabulary:
     def __init__(self, folder: Path, size: int) -> None:
-        self._tokenizer, self._layout = _load(folder)
+        self.tokenizer, self._layout = _load(folder)
         self._is_sentencepiece = bool(self._layout["model"].get("byte_fallback"))
         self._splitter = _name_splitter(self._layout)
         self._merges = [
             pair.split(" ") if isinstance(pair, str) else pair
             for pair in self._layout["model"]["merges"]
         ]
-        self._templates = find_templates(self._tokenizer)
+        self.templates = find_templates(self.tokenizer)
         self._sampling = sampling_defaults(folder)
-        template = self._templates.get("default")
+        template = self.templates.get("default")
 
-        texts = {number: text for text, number in self._tokenizer.get_vocab().items()}
-        listed = list_end_tokens(folder, self._tokenizer, template)
+        texts = {number: text for text, number in self.tokenizer.get_vocab().items()}
+        listed = list_end_tokens(folder, self.tokenizer, template)
         left_out = self._past_the_embeddings(texts, size, listed)
         self._texts = {number: texts.get(number, f"[PAD{number}]") for number in range(size)}
         self.end_tokens = assign_roles(listed, self._texts)
         self.end_texts = [self._texts[number] for number in self.end_tokens.ids]
 
         merged = {"".join(pair) for pair in self._merges}
-        hidden = {*self.end_tokens.ids, self._tokenizer.bos_token_id}
-        table = TokenTable(self._layout, texts, merged, hidden, "".join(self._templates.values()))
+        hidden = {*self.end_tokens.ids, self.tokenizer.bos_token_id}
+        table = TokenTable(self._layout, texts, merged, hidden, "".join(self.templates.values()))
         self._tokens = [table.token(number) for number in range(size)]
 
-        chat = render(self._tokenizer, template, ["user", "assistant", "user"])
-        self.framing, remarks = choose_framing(self._tokenizer, self._layout, self._tokens, chat)
+        chat = render(self.tokenizer, template, ["user", "assistant", "user"])
+        self.framing, remarks = choose_framing(self.tokenizer, self._layout, self._tokens, chat)
         self.remarks: list[str] = [*remarks, *self._other_remarks(merged, left_out)]
         """How llama.cpp reads text unlike transformers."""
 
@@ -83,8 +83,8 @@ class Vocabulary:
         past = {number: text for number, text in sorted(texts.items()) if number >= size}
         added = {token["id"] for token in self._layout["added_tokens"]}
         for number, text in past.items():
-            is_written = any(text in template for template in self._templates.values())
-            is_needed = number not in added or number in [*ends, self._tokenizer.bos_token_id]
+            is_written = any(text in template for template in self.templates.values())
+            is_needed = number not in added or number in [*ends, self.tokenizer.bos_token_id]
             if is_needed or (is_written and not _MEDIA.search(text)):
                 raise ModelError(
                     f"The tokenizer has more tokens than the model's {size} embeddings, and "
@@ -111,7 +111,7 @@ class Vocabulary:
         if not self._is_sentencepiece:
             texts += map(" ".join, self._merges)
         numbers = 4 * len(self._tokens) * (1 + self._is_sentencepiece)
-        template = 2 * len(json.dumps(self._templates))
+        template = 2 * len(json.dumps(self.templates))
         return sum(8 + len(text.encode()) for text in texts) + numbers + template
 
     def model_name(self, source: str) -> str:
@@ -132,7 +132,7 @@ class Vocabulary:
             writer.add_tokenizer_pre(self._splitter)
             writer.add_token_merges([" ".join(pair) for pair in self._merges] or [_IDLE_MERGE])
         for role in ("bos", "unk", "pad"):
-            if (number := getattr(self._tokenizer, f"{role}_token_id")) in self._texts:
+            if (number := getattr(self.tokenizer, f"{role}_token_id")) in self._texts:
                 getattr(writer, f"add_{role}_token_id")(number)
         for role, number in self.end_tokens.by_role.items():
             getattr(writer, f"add_{role}_token_id")(number)
@@ -140,7 +140,7 @@ class Vocabulary:
         writer.add_add_bos_token(self.framing.adds_bos)
         # A tokenizer that was saved after training may append one. A prompt must stay open.
         writer.add_add_eos_token(False)
-        writer.add_chat_template([{"name": k, "template": v} for k, v in self._templates.items()])
+        writer.add_chat_template([{"name": k, "template": v} for k, v in self.templates.items()])
         for key, value in self._sampling.items():
             getattr(writer, f"add_sampling_{key}")(value)
 
