@@ -215,9 +215,11 @@ def _groups(family):
     if "layer_types" in base_settings(family):
         deeper = {"layer_types": 2 * config.layer_types, "num_hidden_layers": 4}
         changes.append(("num_hidden_layers", deeper))
+    windows = [change for change in changes if "window" in change[0] or change[0] == "layer_types"]
+    if family == "gemma2":  # its base has no window for the layers to differ by
+        changes = [change for change in changes if change[0] != "layer_types"]
     yield "", {}, changes
 
-    windows = [change for change in changes if "window" in change[0] or change[0] == "layer_types"]
     if "use_sliding_window" in names:
         yield "with a window: ", {"use_sliding_window": True, "sliding_window": WINDOW}, windows
     elif family == "gemma2":

@@ -30,6 +30,8 @@ from readers import gguf_file, llama_cpp
 import bitlathe
 from bitlathe.errors import RecipeError
 from bitlathe_gguf._architecture import ARCHITECTURES
+from bitlathe_gguf._metadata import ollama_fault
+from bitlathe_gguf._ollama import running as ollama_running
 from bitlathe_mlx import _running
 from bitlathe_mlx._families import FAMILIES
 
@@ -192,6 +194,30 @@ def test_a_file_alone_tells_its_yarn_scaling(run, tmp_path):
     alone = bitlathe.load(gguf_file(output).rename(tmp_path / "alone.gguf"), device="cpu")
     ids = list(PROMPT.encode())
     assert distance(last_logits(alone, ids), last_logits(model, ids)) < TOLERANCE
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not shutil.which("ollama"), reason="Ollama is not on PATH")
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        ("llama", rope("yarn", attention_factor=1.0)),
+        ("qwen2", rope("yarn")),
+        ("granitemoe", rope("yarn")),
+        ("gemma3_text", {"num_hidden_layers": 6, "layer_types": [SLIDING] * 5 + [FULL]}),
+        ("gemma3_text", {}),
+    ],
+    ids=["llama", "qwen2", "granitemoe", "gemma3", "gemma3 with another period"],
+)
+def test_ollama_agrees_where_it_has_other_code(family, change, run, tmp_path):
+    model = build(family, change)
+    output = run(tiny.save(model, tmp_path / "source"), scheme="F16").output
+    with ollama_running.start(output) as running:
+        likeliest = running.predict(PROMPT)
+    expected = last_logits(model, transformers.AutoTokenizer.from_pretrained(output).encode(PROMPT))
+    difference = torch.tensor(list(likeliest.values())) - expected[list(likeliest)]
+    agrees = difference.std() / expected.std() < ollama_running.OllamaModel.logit_tolerance
+    assert agrees == (ollama_fault(model.config) is None)
 
 
 def without_defaults(document):

@@ -106,6 +106,14 @@ def remarks(config: Any) -> list[str]:
     return found
 
 
+def ollama_fault(config: Any) -> str | None:
+    """Ollama runs Gemma 3 with code of its own, which does not read llama.cpp's period."""
+    period = _SLIDING_PERIODS["gemma3"]
+    if config.model_type == "gemma3_text" and _period(config) != period:
+        return f"it takes every {period}th layer for one of full attention, unlike this model"
+    return None
+
+
 def context_length(config: Any) -> int:
     """Apart from Gemma, llama.cpp slides no window, so it is exact only within the window."""
     window = getattr(config, "sliding_window", None)
@@ -134,7 +142,10 @@ def describe_model(writer: gguf.GGUFWriter, config: Any) -> None:
     elif ARCHITECTURES[config.model_type].is_gemma:
         writer.add_sliding_window(config.sliding_window)
         writer.add_sliding_window_pattern(_period(config))
-        writer.add_rope_freq_base_swa(rope_of(config, SLIDING)["rope_theta"])
+        sliding_base = rope_of(config, SLIDING)["rope_theta"]
+        writer.add_rope_freq_base_swa(sliding_base)
+        if writer.arch == "gemma3":  # Ollama has a key of its own
+            writer.add_float32("gemma3.rope.local.freq_base", sliding_base)
 
 
 def _period(config: Any) -> int:

@@ -38,7 +38,8 @@ def _reporting(failure: str) -> Iterator[None]:
 
 
 class MlxLm(RunningModel):
-    logit_tolerance = 0.1
+    # In bfloat16, right models were off by 1% to 3%.
+    logit_tolerance = 0.08
 
     def __init__(self, mx: Any, mlx_lm: Any, model: Any, tokenizer: Any) -> None:
         self._mx, self._mlx_lm = mx, mlx_lm
