@@ -4,7 +4,6 @@ import hashlib
 import json
 import subprocess
 import sys
-from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -14,8 +13,8 @@ RELEASES = sorted((ROOT / "tests/released").iterdir())
 
 
 def _marked(release):
-    """Until the version moves on, a release's plugins are today's, which other tests run."""
-    marks = [pytest.mark.long] if release.name == version("bitlathe") else []
+    """The oldest plugins are the likeliest to break, so only they are in the short suite."""
+    marks = [] if release == RELEASES[0] else [pytest.mark.long]
     return pytest.param(release, marks=marks, id=release.name)
 
 
