@@ -30,7 +30,7 @@ _SILENT = "missing keys", "the logits are off"
 STOP_KEY = "transformers_weights"
 # For each reason that a packer gives for transformers' refusal, how an unstopped load fails.
 SYMPTOMS = {
-    "does not load packed experts": _NO_EXPERTS,
+    "does not load packed experts": r"^missing keys:.*\.experts\.\w+",
     "no route to packed experts": r"^missing keys:( \S+\.(experts|\w+_linear)\.\w+)+$|off by",
     "fails as it sets up": "init_weight.*object has no attribute 'weight'",
     "cannot merge packed experts": _NO_EXPERTS,
@@ -49,8 +49,9 @@ SYMPTOMS = {
     # A layer of another width has other shapes; a float one is left with a random group index.
     "one scheme, on the same layers": r"ignore_mismatched_sizes|^missing keys: \S+g_idx|ret_idx",
     "does not replace layers like": r"^missing keys:( \S+\.weight)+$",
-    "auto-round does not build": r"^missing keys:( \S+\.(weight|bias))+$",
+    "auto-round does not build": r"^missing keys:.*\.weight",
     "it cannot build": f"{_NOT_MERGED}|you can only have one to many",
+    "forces 16 bits": "to have the same dtype",
     "leaves the buffer": "the logits are off by",
     "reads the weight of a packed layer": "object has no attribute 'weight'",
     "needs scales for the activations": r"^missing keys:( \S+\.scales)+$",

@@ -50,6 +50,7 @@ OWN_SETTINGS = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "gemma4_text": {"num_kv_shared_layers": 0},
     "gemma3n_text": {"num_kv_shared_layers": 0},
+    "gpt_neo": {"window_size": 8},
     "xmod": {"default_language": "en_XX"},
 }
 _LARGEST = 5e6
@@ -146,6 +147,7 @@ def listed():
     """Each family's outcome, as the page has it."""
     sections = (section.split("\n", 1) for section in PAGE.read_text().split("\n## ")[1:])
     rows = [(title.partition(" (")[0], text.split("`")[1::2]) for title, text in sections]
+    rows = [row for row in rows if row[0] in (WHOLE, PARTLY, REFUSED, UNTESTED)]
     return {family: title for title, families in rows for family in families}
 
 
@@ -161,11 +163,12 @@ def main():
 
 
 def write_page(outcomes):
-    text = PAGE.read_text().split("\n## ")[0]
+    lists, heading, rest = PAGE.read_text().partition("\n## Who loads them")
+    text = lists.split("\n## ")[0]
     for title in filter(outcomes.get, (WHOLE, PARTLY, REFUSED, UNTESTED)):
         names = textwrap.fill(", ".join(outcomes[title]), 120, break_on_hyphens=False)
         text += f"\n## {title} ({len(outcomes[title])})\n\n{names}\n"
-    PAGE.write_text(text)
+    PAGE.write_text(text + heading + rest)
 
 
 if __name__ == "__main__":

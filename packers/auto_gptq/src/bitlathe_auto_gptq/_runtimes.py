@@ -48,7 +48,7 @@ def _gptqmodel(plan: Plan) -> Fault | None:
         return silent(f"through GPTQModel it does not replace layers like {missed[0].name}")
     if len(plan.schemes) > 1 or any(len(schemes) > 1 for schemes in by_name.values()):
         return silent("through GPTQModel it needs one scheme, on the same layers in every block")
-    if any(spec.kind == "Conv1D" for spec in specs):
+    if any(spec.kind == "Conv1D" for spec in specs) and rules.setup_fault(plan):
         return loud("it fails to set up Conv1D models through GPTQModel")
     if fault := loud(rules.setup_fault(plan)) or loading.weight_reading_fault(plan):
         return fault

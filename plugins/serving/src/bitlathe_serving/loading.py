@@ -34,7 +34,8 @@ _STOP_KEY = "transformers_weights"
 _ROUTERS_MADE_LINEAR = {"Qwen3MoeTopKRouter", "Qwen3NextTopKRouter"}
 # The layers whose `weight` a family's own forward pass reads.
 _WEIGHTS_READ = {"ergo": ("self_attn.o_proj",), "rwkv": ("attention.output", "feed_forward.value")}
-_FAILS_IN_FLOAT16 = {"gemma3n_text", "xlstm"}
+_OVERFLOWS_FLOAT16 = {"gemma3n_text"}
+_NEEDS_FLOAT32 = {"xlstm"}
 
 
 @dataclass(frozen=True)
@@ -73,8 +74,8 @@ def runtime(plan: Plan, fault: Fault | None, packages: str, *arguments: str) -> 
 
 
 def through_auto_round(plan: Plan, fault: Fault | None, packages: str, *arguments: str) -> Runtime:
-    """auto-round turns a float32 model into float16, in which some families fail."""
-    if plan.layout.model.config.get_text_config().model_type in _FAILS_IN_FLOAT16:
+    """auto-round turns a float32 model into float16, which some families overflow."""
+    if plan.layout.model.config.get_text_config().model_type in _OVERFLOWS_FLOAT16:
         arguments = ("dtype='bfloat16'", *arguments)
     return runtime(plan, fault, packages, *arguments)
 
@@ -98,12 +99,16 @@ def has_plain_experts(plan: Plan, quant_method: str) -> bool:
 
 
 def converted_parameter(plan: Plan) -> str | None:
-    """One in the blocks, and no expert, that transformers joins or splits from stored tensors."""
+    """One in the blocks, and no expert, that transformers builds from other stored tensors."""
     layout = plan.layout
     uses = Counter(key for keys in layout.sources.values() for key in keys)
     blocks = tuple(f"{block}." for block in layout.blocks)
     for name, keys in layout.sources.items():
-        if name.startswith(blocks) and ".experts." not in name and (keys[1:] or uses[keys[0]] > 1):
+        if not name.startswith(blocks) or ".experts." in name:
+            continue
+        layer = layout.layers.get(name.removesuffix(".weight"))
+        is_reshaped = layer and layer.kind == "Linear" and not layer.source_name
+        if keys[1:] or uses[keys[0]] > 1 or is_reshaped:
             return name
     return None
 
@@ -129,6 +134,8 @@ def auto_round_fault(plan: Plan) -> Fault | None:
     if name := _unset_buffer(plan):
         advice = "" if "Conv1D" in kinds else "; use --format compressed_tensors"
         return silent(f"auto-round leaves the buffer {name} unset{advice}")
+    if plan.layout.model.config.model_type in _NEEDS_FLOAT32:
+        return loud("auto-round forces 16 bits, in which this model fails; use --format auto_gptq")
     return weight_reading_fault(plan)
 
 

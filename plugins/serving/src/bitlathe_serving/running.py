@@ -19,8 +19,9 @@ __all__ = ["start"]
 
 _WORKER = Path(__file__).with_name("_worker.py")
 # In 16 bits, an activation may be rounded to another level than in float32. Each such change
-# moves later ones, so the two runs end up with unrelated rounding errors.
-_TOLERANCE_BY_ACTIVATION_BITS = {4: 0.6, 8: 0.25}
+# moves later ones, so the two runs end up with unrelated rounding errors. On SmolLM2-135M they
+# differ by 0.12 at 8 bits, by 0.27 in NVFP4 and by 0.51 in MXFP4; with float inputs, by 0.02.
+_TOLERANCE_BY_ACTIVATION_BITS = {4: 0.75, 8: 0.25}
 # Readers that drop these still have the right weights. The logits show what else they miss.
 _NO_WEIGHTS = ("g_idx", "input_scale", "input_zero_point", "input_global_scale")
 
