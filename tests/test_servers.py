@@ -178,7 +178,7 @@ def test_vllm_loads_packed_embeddings_where_the_plan_says(run, tmp_path):
     options |= {"ignore": [r"re:layers\.", "lm_head"], "disable": "report"}
     families = [*sorted(VLLM_PACKS_EMBEDDINGS), "mixtral", "qwen3_next", "granitemoe", "gemma2"]
     made = {family: run(untied(family, tmp_path), **options) for family in families}
-    for name, rule in {"2 bits": "bits=2", "3 bits": "bits=3", "asym": "bits=8,asym=true"}.items():
+    for name, rule in {"2 bits": "bits=2", "7 bits": "bits=7", "asym": "bits=8,asym=true"}.items():
         changes = {"embedding_bits": None, "layer": f"embed_tokens:{rule}"}
         made[name] = run(tmp_path / "llama", **options | changes)
     replies = load_in("vLLM", [result.output for result in made.values()], tmp_path)

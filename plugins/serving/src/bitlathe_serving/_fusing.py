@@ -19,7 +19,7 @@ _WHOLE_SETS = {
     "in_proj_qkvgfab": (*_QKV, "b_proj", "forget_gate.f_a_proj"),
 }
 # The same, where other families have these names and leave them apart.
-_FAMILY_SETS = {
+_FAMILY_SETS: dict[str, dict[str, tuple[str, ...]]] = {
     "bailing_hybrid": {"qkvb_proj": (*_QKV, "b_proj")},
     "beam": {"qkv_gate_proj": (*_QKV, "gate_proj")},
     "deepseek_v4": {"fused_wqa_wkv": ("q_a_proj", "kv_proj")},

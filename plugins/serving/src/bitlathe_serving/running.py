@@ -37,7 +37,8 @@ def start(
         raise MissingRuntimeError(
             f"transformers needs more to load this format: pip install {packages}"
         )
-    loading = _read_call(call) | {"folder": str(folder)}
+    loading = _read_call(call)
+    loading["folder"] = str(folder)
     loading["options"]["trust_remote_code"] = trust_remote_code
     return _running(loading, plan, runtime.refusal)
 
