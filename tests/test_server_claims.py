@@ -5,6 +5,7 @@ import json
 import pytest
 import sweep
 import tiny
+import torch
 from configs import modifier
 from outputs import tensors
 
@@ -46,6 +47,41 @@ def test_lfm2s_fused_layers_share_nvfp4s_global_scale(run, tmp_path):
 )
 def test_what_a_server_refuses(server, family, options, words, saved):
     assert words in verdicts(saved(family, **WIDE), **options)[server].refusal
+
+
+def as_vllm_serves(scales):
+    """Each row goes to E4M3 under its own largest, and then again at an eighth of that."""
+    row_scales = scales.float().abs().amax(1, keepdim=True) / 448
+    once = (scales.float() / row_scales).to(torch.float8_e4m3fn).float()
+    return (once / 8).to(torch.float8_e4m3fn).float() * (8 * row_scales)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        (torch.float16, {"algo": "rtn"}),
+        (torch.bfloat16, {"algo": "lathe"}),
+        (torch.bfloat16, {"algo": "autoround", "iters": 3}),
+        (torch.float32, {"algo": "gptq", "steps": "distill", "nsamples": 8}),
+    ],
+    ids=str,
+)
+def test_w4afp8s_scales_are_those_that_vllm_serves(dtype, options, run, tmp_path):
+    model = tiny.build(**WIDE | {"intermediate_size": 512, "num_hidden_layers": 1})
+    model.model.layers[0].mlp.down_proj.weight[:4, :128] = 0
+    result = run(tiny.save(model.to(dtype), tmp_path / "source"), scheme="W4AFP8", **options)
+    scales = tensors(result.output)["model.layers.0.mlp.down_proj.weight_scale"]
+    assert len(scales[4:].unique(dim=1).T) == 4
+    assert torch.equal(as_vllm_serves(scales), scales.float())
+    assert torch.equal(scales.bfloat16().float(), scales.float())
+
+
+def test_fused_layers_at_different_depths_share_a_global_scale(run, tmp_path):
+    model = sweep.build("kimi_linear")
+    model.model.layers[0].self_attn.q_proj.weight *= 8
+    stored = tensors(run(tiny.save(model, tmp_path / "source"), scheme="NVFP4A16").output)
+    name = "model.layers.0.self_attn.{}_proj.weight_global_scale"
+    assert stored[name.format("q")] == stored[name.format("f_a")] != stored[name.format("o")]
 
 
 def test_what_a_server_needs(saved, tmp_path):

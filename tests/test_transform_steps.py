@@ -201,7 +201,8 @@ def test_rotations_at_run_time(name, rotations, llama, run, readers):
     declared = TransformConfig(**config["transform_config"])
     for group in declared.config_groups.values():
         group.apply = [each for each in group.apply if each.is_online()]
-    theirs, ids = AutoModelForCausalLM.from_pretrained(result.output), tiny.token_rows(2, 24)
+    theirs = AutoModelForCausalLM.from_pretrained(result.output, transformers_weights=None)
+    ids = tiny.token_rows(2, 24)
     theirs.hf_quantizer.compressor.decompress_model(theirs)
     apply_transform_config(theirs, declared)
     ours = bitlathe.load(result.output, device="cpu")(ids).logits

@@ -121,6 +121,9 @@ class NumberType:
     outer_divides: bool = False
     """Whether the second-level scale is stored as a float32 divisor. New ones are then powers of
     two, whose reciprocals are exact."""
+    outer_is_implied: bool = False
+    """Whether the second-level scale is not stored, since a runtime works it out as it loads: that
+    which takes the block's largest scale to the top level. The scales are then ordinary floats."""
 
     def __post_init__(self) -> None:
         for table in filter(None, (self.levels, self.scale_levels, self.offset_levels)):

@@ -60,8 +60,8 @@ def scale_sets(schemes: Mapping[LayerSpec, Scheme], limits: GridLimits) -> list[
         key: object = spec.name
         if spec.fused_into and limits.type_of(scheme).shared_by_fused:
             # Of a block's experts, only the parts of one expert that read one input are merged.
-            parent = spec.name.rpartition(".")[0]
-            key = parent, spec.fused_into, spec.is_expert and spec.weight.parameter, spec.shape[1]
+            expert = spec.name.startswith(f"{spec.fused_into}.") and spec.name.rpartition(".")[0]
+            key = expert, spec.fused_into, spec.is_expert and spec.weight.parameter, spec.shape[1]
         sets[key, scheme].append(spec)
     return list(sets.values())
 

@@ -154,6 +154,8 @@ class GridLimits:
             return _round_to_levels(values, levels, outwards), None
         rows, columns = kind.outer_block
         groups = WHOLE_ROW if columns == WHOLE_ROW else columns // scheme.group_size
+        if kind.outer_is_implied:
+            return self._under_peaks(values, levels, rows, groups, outwards), None
         reach = min(end for end in (-levels[0], levels[-1]) if end > 0)
         peaks = _over_blocks(values.abs() / reach if outer is None else outer, rows, groups, "amax")
         if not kind.outer_divides:
@@ -163,6 +165,22 @@ class GridLimits:
         else:
             outer = peaks.reciprocal().reciprocal()
         return outer * _round_to_levels(values / outer, levels, outwards), outer
+
+    def _under_peaks(
+        self, values: Tensor, levels: tuple[float, ...], rows: int, groups: int, outwards: bool
+    ) -> Tensor:
+        """`values` as levels times a factor that puts each block's largest at the top level.
+
+        The factor has four bits, so with levels of four bits a 16-bit float holds each product.
+        """
+        tiniest, largest = self.scale_range
+        values = values.abs().clamp(tiniest * 2**9, largest / 2)
+        peaks = _over_blocks(values, rows, groups, "amax")
+        mantissas, exponents = torch.frexp(peaks / levels[-1])
+        sixteenths = (16 * mantissas).ceil() if outwards else (16 * mantissas).round()
+        factors = torch.ldexp(sixteenths / 16, exponents)
+        rounded = _round_to_levels(values / factors, levels, outwards)
+        return factors * torch.where(values == peaks, levels[-1], rounded)
 
 
 def _round_to_levels(values: Tensor, levels: tuple[float, ...], outwards: bool) -> Tensor:

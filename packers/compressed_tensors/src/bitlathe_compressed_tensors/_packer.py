@@ -11,6 +11,7 @@ from bitlathe.contracts import (
     GridLimits,
     LayerSpec,
     Plan,
+    PlannedLayer,
     QuantizedWeight,
     Reading,
     RunningModel,
@@ -26,6 +27,7 @@ from bitlathe_compressed_tensors import (
     _dialect,
     _rotations,
     _runtimes,
+    _servers,
     _weights,
 )
 from bitlathe_serving import loading, running
@@ -38,6 +40,10 @@ class CompressedTensors:
     @hookimpl
     def bitlathe_read_config(self, document: Mapping[str, Any]) -> Reading | None:
         return _dialect.read(document)
+
+    @hookimpl
+    def bitlathe_mix_layers(self, plan: Plan) -> list[PlannedLayer]:
+        return [_servers.with_served_scales(layer) for layer in plan.layers]
 
     @hookimpl
     def bitlathe_write_config(self, plan: Plan) -> dict[str, Any]:

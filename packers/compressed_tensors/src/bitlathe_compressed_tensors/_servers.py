@@ -1,16 +1,18 @@
 """Which schemes vLLM and SGLang have kernels for. The cards were read from their source."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from bitlathe.contracts import Plan, Scheme
+from bitlathe.contracts import Plan, PlannedLayer, Scheme
 from bitlathe.manifest import ALL_ROWS, WHOLE_ROW
-from bitlathe_compressed_tensors._types import NUMBER_TYPES, PRESETS
+from bitlathe_compressed_tensors._types import FP8_SCALED, NUMBER_TYPES, PRESETS
 from bitlathe_serving import rules
 
 _TURING, _AMPERE, _BLACKWELL = "Turing (T4)", "Ampere (A100)", "Blackwell (B200)"
 _ADA = "Ada (L4; also H100 and newer)"
+_W4AFP8 = Scheme(4, 128, inputs=PRESETS["W4AFP8"].inputs)
+_W4AFP8_AS_SERVED = replace(_W4AFP8, number_type=FP8_SCALED.name)
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,11 @@ SGLANG_READS_CACHE_SCALES = {
 }
 
 
+def with_served_scales(layer: PlannedLayer) -> PlannedLayer:
+    """Only the choice of scales differs: the layer is stored, and read back, as plain integers."""
+    return replace(layer, scheme=_W4AFP8_AS_SERVED) if layer.scheme == _W4AFP8 else layer
+
+
 def kernel_name(scheme: Scheme) -> str | None:
     """The key of the tables above, or None if no server has a kernel for the scheme."""
     weights, inputs = scheme.number_type, scheme.inputs
@@ -94,9 +101,7 @@ def _integer_kernel(scheme: Scheme) -> str | None:
     if inputs is None:
         return "integers" if rows == 1 else None
     if inputs.number_type != "int":
-        preset = PRESETS["W4AFP8"]
-        is_preset = scheme == Scheme(preset.bits, 128, inputs=preset.inputs)
-        return "W4AFP8" if is_preset else None
+        return "W4AFP8" if scheme in (_W4AFP8, _W4AFP8_AS_SERVED) else None
     if scheme.bits == inputs.bits == 8 and scheme.group_size == WHOLE_ROW:
         is_known = inputs.per == ("tensor" if inputs.static else "token")
         return "W8A8" if is_known and scheme.symmetric and rows in (1, ALL_ROWS) else None
@@ -118,7 +123,7 @@ def server_fault(plan: Plan, kernels: dict[str, Kernel]) -> str | None:
                 f"it fuses {spec.name}, whose {spec.shape[0]} rows do not fill blocks of {height}; "
                 "use --scheme FP8_DYNAMIC"
             )
-    integers = [scheme for scheme in plan.schemes if scheme.number_type == "int"]
+    integers = [scheme for scheme in plan.schemes if scheme.number_type in ("int", FP8_SCALED.name)]
     return rules.layer_fault(plan) or rules.group_size_fault(integers)
 
 

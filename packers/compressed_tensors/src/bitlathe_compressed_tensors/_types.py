@@ -47,6 +47,14 @@ _FP8 = NumberType(name="fp8", levels=E4M3.levels, group_sizes=(WHOLE_ROW,))
 # Servers keep one scale for a fused set, and would round its members again to the largest.
 _PER_TENSOR = {"rows_per_scale": ALL_ROWS, "shared_by_fused": True, "group_sizes": (WHOLE_ROW,)}
 _MX = {"scale_levels": _POWERS_OF_TWO, "group_sizes": (32,)}
+# vLLM's W4AFP8 kernel rounds a row's scales to E4M3, and leaves room there for codes up to 8.
+FP8_SCALED = NumberType(
+    name="int_fp8_scales",
+    bits=(4,),
+    scale_levels=tuple(level for level in E4M3.magnitudes if level <= E4M3.largest / 8),
+    outer_block=(1, WHOLE_ROW),
+    outer_is_implied=True,
+)
 NUMBER_TYPES = {
     kind.name: kind
     for kind in (
@@ -60,6 +68,7 @@ NUMBER_TYPES = {
         ),
         replace(INTEGERS, name="int_tensor", **_PER_TENSOR),  # type: ignore[arg-type]
         replace(INTEGERS, name="int_block", rows_per_scale=BLOCK_HEIGHTS[0]),
+        FP8_SCALED,
         NumberType(name="mxfp8", levels=E4M3.levels, **_MX),  # type: ignore[arg-type]
         NumberType(name="mxfp4", levels=E2M1.levels, **_MX),  # type: ignore[arg-type]
         NumberType(

@@ -47,7 +47,7 @@ def describe(
     if kind.rows_per_scale != ALL_ROWS:
         grid_shape = math.ceil(rows / kind.rows_per_scale), scheme.groups(columns)
     specs["weight_scale"] = TensorSpec(grid_shape, _scale_dtype(scheme, limits))
-    if kind.outer_block:
+    if kind.outer_divides:
         specs["weight_global_scale"] = TensorSpec((1,), torch.float32)
     if in_words:
         specs["weight_shape"] = TensorSpec((2,), torch.int64)
@@ -129,7 +129,7 @@ def _packs_zeros(scheme: Scheme, in_words: bool) -> bool:
 def _scale_dtype(scheme: Scheme, limits: GridLimits) -> torch.dtype:
     if is_mx(scheme.number_type):
         return torch.uint8
-    has_outer = NUMBER_TYPES[scheme.number_type].outer_block
+    has_outer = NUMBER_TYPES[scheme.number_type].outer_divides
     return torch.float8_e4m3fn if has_outer else limits.scale_dtype
 
 
