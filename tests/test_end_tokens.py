@@ -5,7 +5,10 @@ import json
 import pytest
 import tiny
 import transformers
-from outputs import files
+from outputs import Recorder, files
+
+import bitlathe
+from bitlathe.errors import RecipeError
 
 CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
 
@@ -52,3 +55,33 @@ def test_a_tag_before_the_end_token_stays_in_the_answer(own_llama, run):
     tokenizer.save_pretrained(own_llama)
     name = "generation_config.json"
     assert files(run(own_llama).output)[name] == files(own_llama)[name]
+
+
+def test_a_turn_that_ends_in_plain_text_is_named(own_llama, run):
+    tiny.tokenizer("{% for m in messages %}{{ m.content }}[END]\n{% endfor %}").save_pretrained(
+        own_llama
+    )
+    result = run(own_llama, format="gguf", listeners=[heard := Recorder()])
+    assert "closes an answer with '[END]'" in " ".join(heard.notices)
+    assert "it goes on after '[END]'" in " ".join(result.plan.runtimes[0].remarks)
+
+
+@pytest.mark.parametrize("format", ["auto_round", "mlx"])
+def test_tokens_that_were_added_without_embeddings_stop_the_plan(format, own_llama, run):
+    tokenizer = tiny.tokenizer(CHATML)
+    tokenizer.add_tokens([f"<unused{n}>" for n in range(40)] + ["<|im_start|>", "<|im_end|>"])
+    tokenizer.save_pretrained(own_llama)
+    with pytest.raises(RecipeError, match=r"im_end.* number 299.*resize_token_embeddings"):
+        run(own_llama, format=format)
+
+
+@pytest.mark.parametrize("is_written", [True, False])
+def test_a_token_that_llama_cpp_takes_for_an_end_by_its_text(is_written, own_llama):
+    calls = "{% for call in m.tool_calls or [] %}<|call|>{{ call.function | tojson }}{% endfor %}"
+    tokenizer = tiny.tokenizer(CHATML.replace("<|im_end|>", calls * is_written + "</s>"))
+    tokenizer.add_tokens(["<|call|>"])
+    tokenizer.save_pretrained(own_llama)
+    plan = bitlathe.plan(own_llama, algo="rtn", scheme="Q8_0")
+    assert bool(plan.problems) == is_written
+    for runtime in plan.runtimes:
+        assert "stops at <|call|>" in (runtime.refusal if is_written else " ".join(runtime.remarks))

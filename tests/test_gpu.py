@@ -166,9 +166,7 @@ def test_the_plan_knows_a_real_cards_peak(
     data = {"dataset": tiny.token_rows(16, 2048), "nsamples": 16, "seqlen": 2048}
     plan = run(source, device="cuda", force=True, **{"algo": "lathe"} | data | options).plan
     peak = torch.cuda.max_memory_allocated()
-    print(
-        f"PEAK {family} {has_bfloat16} {options} {plan.peak_device_memory / 1e9:.2f} {peak / 1e9:.2f}"
-    )
+    print(f"Planned {plan.peak_device_memory / 1e9:.2f} GB, used {peak / 1e9:.2f} GB.")
     assert plan.peak_device_memory == pytest.approx(peak, rel=0.25)
 
 

@@ -272,3 +272,24 @@ def test_a_missing_or_wrong_base_is_named(llama, saved, run, tmp_path):
     ):
         with pytest.raises(BitlatheError, match=words):
             run(**options)
+
+
+def test_a_folder_that_may_hold_the_merged_model_too_is_not_merged_twice(llama, tmp_path):
+    tuned, folder = train(load(llama)), tmp_path / "both"
+    tuned.save_pretrained(folder)
+    merged = tuned.merge_and_unload()
+    merged.save_pretrained(folder)
+    with pytest.raises(ModelError, match=f"nothing says whether.* pass {llama} --lora {folder}"):
+        bitlathe.plan(folder, algo="rtn")
+    assert_runs_as(merged, llama, lora=folder)
+
+    load(llama).save_pretrained(folder)
+    assert_runs_as(merged, folder, lora=folder)
+
+
+def test_the_config_that_a_trainer_saved_with_it_holds(llama, tmp_path):
+    rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}
+    tuned = train(load(llama, rope_parameters=rope))
+    tuned.save_pretrained(tmp_path)
+    tuned.config.save_pretrained(tmp_path)
+    assert_runs_as(tuned, tmp_path)

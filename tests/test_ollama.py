@@ -445,6 +445,29 @@ def test_a_template_that_go_cannot_follow_is_a_refusal(with_template, run, tmp_p
     assert not (output / "template").exists()
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        ("in messages", "in messages[-9:]", "a long chat"),
+        (
+            "{{ m.role }}",
+            "{{ m.role }}{% if '/no_think' in m.content %}!{% endif %}",
+            "a message that holds '/no_think'",
+        ),
+    ],
+)
+def test_what_depends_on_a_chats_length_or_words_is_named(old, new, named, with_template):
+    assert old in PLAIN_TURNS
+    plan = bitlathe.plan(with_template(PLAIN_TURNS.replace(old, new)), algo="rtn", scheme="Q8_0")
+    assert named in " ".join(verdict(plan).remarks)
+
+
+def test_no_probe_takes_the_place_of_the_system_prompt(with_template, run):
+    quoting = PLAIN_TURNS.replace("m.content", "m.content | tojson")
+    result = run(with_template(quoting), scheme="Q8_0")
+    assert verdict(result.plan).refusal and "Zq" not in (result.output / "Modelfile").read_text()
+
+
 def test_convert_writes_the_files_and_carries_none_into_another_format(quantized, tmp_path):
     names, source = ("Modelfile", "template", "params"), quantized("phi").output
     other = bitlathe.convert(source, tmp_path / "other", format="auto_gptq", quiet=True).output

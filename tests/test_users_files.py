@@ -169,3 +169,11 @@ def test_another_model_in_the_folder_is_neither_read_nor_counted(llama, run):
     (output / "another.gguf").write_bytes(b"not ours")
     quality = bitlathe.evaluate(output, nsamples=1, seqlen=16)
     assert quality.size == (output / "model-Q8_0.gguf").stat().st_size
+
+
+def test_an_access_token_and_paths_in_a_config_are_not_published(own_llama, run, tmp_path):
+    saved = {"token": "hf_secret", "special_tokens_map_file": str(tmp_path / "map.json")}
+    for name in ("config.json", "tokenizer_config.json"):
+        edit_json(own_llama / name, lambda settings: settings.update(saved))
+    for content in (path.read_text(errors="ignore") for path in run(own_llama).output.iterdir()):
+        assert "hf_secret" not in content and str(tmp_path) not in content

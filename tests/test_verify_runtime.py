@@ -94,7 +94,7 @@ def test_a_sound_runtime_gets_a_line_for_each_check(output, runtime):
     runtime(Sound)
     done = cli("verify", output, "--runtime", "Transformers")
     lines = [line for line in done.stdout.splitlines() if line.startswith("Right")]
-    assert done.exit_code == 0 and len(lines) == 16
+    assert done.exit_code == 0 and len(lines) == 17
     assert "Prompt, a tool's result: the same" in done.stdout
 
 

@@ -183,7 +183,9 @@ def _compute(function, args, kwargs):
 
 def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
     """One fused launch, as on a GPU, where a CPU build would take the unfused form."""
-    if not query.is_cuda or query.shape[-1] != value.shape[-1]:
+    # No fused kernel takes grouped queries in float32.
+    lacks_kernel = options.get("enable_gqa") and not torch.is_autocast_enabled("cuda")
+    if not query.is_cuda or query.shape[-1] != value.shape[-1] or lacks_kernel:
         return _unfused(query, key, value, attn_mask, dropout_p, is_causal, **options)
     parts = query, key, value
     if torch.is_autocast_enabled("cuda"):

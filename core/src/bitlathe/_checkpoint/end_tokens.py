@@ -9,11 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from jinja2 import TemplateError
-
 from bitlathe._model.files import ModelFiles, read_json
 from bitlathe._model.model import Model
-from bitlathe._model.tokenizer import load_tokenizer
+from bitlathe._model.tokenizer import LAST_ANSWER, load_tokenizer, short_chat
 from bitlathe.errors import ModelError
 
 _GENERATION, _BACKEND, _SETTINGS = (
@@ -21,7 +19,6 @@ _GENERATION, _BACKEND, _SETTINGS = (
     "tokenizer.json",
     "tokenizer_config.json",
 )
-_ANSWER = "The-last-word"
 
 
 @dataclass
@@ -68,23 +65,20 @@ def _declare_end_tokens(model: Model, tokenizer: Any, mended: Mended) -> None:
         settings.pop("_from_model_config", None)
     declared = settings.get("eos_token_id")
     declared = [declared] if isinstance(declared, int) else declared or []
-    known = [*declared, tokenizer.eos_token_id]
-    ends = dict.fromkeys([tokenizer.eos_token_id, _unknown_end_of_turn(tokenizer, known)])
+    closing = short_chat(tokenizer).partition(LAST_ANSWER)[2]
+    tokens = tokenizer(closing, add_special_tokens=False).input_ids
+    ends = [tokenizer.eos_token_id]
+    if closing.strip() and {*declared, *ends}.isdisjoint(tokens):
+        added = tokenizer.added_tokens_decoder
+        markers = [token for token in tokens if token in added and added[token].content.strip()]
+        ends += markers[:1]
+        if not markers:
+            mended.notices.append(
+                f"The chat template closes an answer with {closing.strip()!r}, which is no token. "
+                "A runtime stops there only if it has that as a stop word."
+            )
     vocabulary = range(model.text_config.vocab_size)
     if missing := [token for token in ends if token not in declared and token in vocabulary]:
         mended.documents[_GENERATION] = settings | {"eos_token_id": [*declared, *missing]}
         texts = " and ".join(tokenizer.convert_ids_to_tokens(missing))
         mended.notices.append(f"The output also stops at {texts}, which {_GENERATION} lacked.")
-
-
-def _unknown_end_of_turn(tokenizer: Any, known: list[int]) -> int | None:
-    """The added token with which the chat template closes an answer, if none of `known` does."""
-    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _ANSWER}]
-    try:
-        text = tokenizer.apply_chat_template(chat, tokenize=False)
-    except (TemplateError, TypeError, ValueError):  # it has no template, or that wants more
-        return None
-    closing = tokenizer(text.partition(_ANSWER)[2], add_special_tokens=False).input_ids
-    added = tokenizer.added_tokens_decoder
-    markers = [token for token in closing if token in added and added[token].content.strip()]
-    return markers[0] if markers and set(known).isdisjoint(closing) else None

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,15 @@ from torch import Tensor
 from bitlathe import hooks
 from bitlathe._checkpoint.folder import write_json
 from bitlathe._checkpoint.packing import pack_layer, unpack_layer
+from bitlathe._checkpoint.private_settings import without_private
 from bitlathe._checkpoint.shards import Shards
-from bitlathe._model.files import copy_files
+from bitlathe._model.files import copy_files, read_json
 from bitlathe._model.model import Model
 from bitlathe._plan.target import Target
 from bitlathe._recipe.record import RECORD_FILE, Record
 from bitlathe._support.tensors import in_pieces, require_finite
 from bitlathe.contracts import QuantizedWeight, Slot
-from bitlathe.errors import RecipeError
+from bitlathe.errors import ModelError, RecipeError
 
 _WITH_A_HEAD = ("ForCausalLM", "LMHeadModel")
 
@@ -98,10 +100,12 @@ class Staging:
         copy_files(files.folder, side_files, self.folder)
         for name, document in mended.items():
             write_json(self.folder / name, document)
+        for name in (name for name in side_files if name.endswith("config.json")):
+            _remove_private(self.folder / name)
         for name in target.packer.manifest.config_files:
             write_json(self.folder / name, target.config)
         self.write_record(record)
-        source = _without_paths(files.config) | self._corrected_class()
+        source = without_private(files.config) | self._corrected_class()
         config = target.plugins.call(
             hooks.bitlathe_write_model_config,
             plan=target.plan,
@@ -140,10 +144,8 @@ class Staging:
             self.shards.write(key, piece.to(self._specs[key].dtype), start)
 
 
-def _without_paths(config: Mapping[str, Any]) -> dict[str, Any]:
-    """transformers 4 saved the folder that a model was loaded from."""
-    return {
-        key: _without_paths(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if not (key == "_name_or_path" and Path(str(value)).is_absolute())
-    }
+def _remove_private(path: Path) -> None:
+    with suppress(ModelError):  # no reader takes such a file either
+        settings = read_json(path)
+        if (public := without_private(settings)) != settings:
+            write_json(path, public)

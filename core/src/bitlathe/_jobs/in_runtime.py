@@ -20,6 +20,7 @@ from bitlathe.errors import BitlatheError, MissingRuntimeError, ModelError, Reci
 
 Outcome = tuple[bool | None, str]
 """Whether a check passed, and its detail."""
+Comparison = Callable[[RunningModel, Reference], Outcome]
 
 _LONGEST_ANSWER = 48
 # Runtimes treat the very start of a text in their own ways, so this goes before awkward ones.
@@ -83,10 +84,11 @@ def _checks(checkpoint: Checkpoint, runtime: Runtime) -> Iterator[Check]:
         yield Check("Load", False, str(error))
 
 
-def _comparisons(reference: Reference) -> dict[str, Callable[[RunningModel, Reference], Outcome]]:
+def _comparisons(reference: Reference) -> dict[str, Comparison]:
     chats = reference.chats()
-    prompts = {f"Prompt, {name}": partial(_prompt, chat) for name, chat in chats.items()}
-    comparisons = {"Tokens": _tokens, "Text": _text, **prompts, "Logits": _logits, "Stop": _stop}
+    comparisons: dict[str, Comparison] = {"Tokens": _tokens, "Text": _text}
+    comparisons |= {f"Prompt, {name}": partial(_prompt, chat) for name, chat in chats.items()}
+    comparisons |= {"Logits": _logits, "Stop": _stop}
     if chats:
         comparisons["Answer"] = _answer
     if reference.takes_tools:

@@ -1,5 +1,7 @@
 """The texts and chats on which runtimes most often differ from transformers."""
 
+from typing import Any
+
 from bitlathe.contracts import Chat
 
 AWKWARD_TEXTS = (
@@ -54,8 +56,12 @@ _CALL = {"type": "function", "function": {"name": TOOL_NAME, "arguments": {"city
 _SYSTEM = {"role": "system", "content": "Answer briefly."}
 _QUESTION = {"role": "user", "content": "What is the capital of France?"}
 _EARLIER = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello!"}]
+_ROUGH = [
+    {"role": "user", "content": 'Two lines:\n\n"a" & <b>\r\nGrüße'},
+    {"role": "assistant", "content": "- one\n\n- two"},
+]
 _WEATHER = {"role": "user", "content": "What is the weather in Paris?"}
-_CALLED = [
+_CALLED: list[dict[str, Any]] = [
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
     {"role": "tool", "content": "18 degrees and sunny"},
 ]
@@ -67,6 +73,7 @@ CHATS = {
     "a system prompt": Chat([_SYSTEM, _QUESTION]),
     "several turns": Chat([*_EARLIER, _QUESTION]),
     "several turns with a system prompt": Chat([_SYSTEM, *_EARLIER, _QUESTION]),
+    "many turns of rough text": Chat([*_ROUGH * 8, _QUESTION]),
 }
 TOOL_CHATS = {
     "tools": TOOL_QUESTION,

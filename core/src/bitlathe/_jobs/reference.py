@@ -17,6 +17,7 @@ from bitlathe._model.files import read_json
 from bitlathe._model.tokenizer import load_tokenizer
 from bitlathe._plan.memory import default_memory
 from bitlathe.contracts import Chat
+from bitlathe.errors import ModelError
 
 _ADDED_TOKENS = 4
 
@@ -95,6 +96,9 @@ class Reference:
     @torch.no_grad()
     def logits(self, sequences: Sequence[Sequence[int]], last: int = 1) -> list[Tensor]:
         """[last, vocabulary] for each. One block is loaded at a time, so any size of model does."""
+        last_token = max(map(max, sequences))
+        if last_token >= self._checkpoint.model.text_config.vocab_size:
+            raise ModelError(f"the model has no embedding for token {last_token}")
         batches = [{"input_ids": torch.tensor([tokens])} for tokens in sequences]
         with tempfile.TemporaryDirectory() as folder:
             machine = Machine(World(torch.device("cpu")), default_memory(), Path(folder))

@@ -14,9 +14,9 @@ from torch import Tensor
 from bitlathe import hooks
 from bitlathe._model import side_files
 from bitlathe._model.describe import tied_parameters
-from bitlathe._model.files import ADAPTER_FILE, Access, Location, ModelFiles
+from bitlathe._model.files import ADAPTER_FILE, Access, Location, ModelFiles, read_json
 from bitlathe._model.model import Model
-from bitlathe._model.overlay import overlay
+from bitlathe._model.overlay import overlay, trained_config
 from bitlathe._model.stand_in import StandIn
 from bitlathe._model.untying import untied
 from bitlathe._plugins.selection import Plugins
@@ -42,6 +42,13 @@ class AdapterFiles(ModelFiles):
 
     def _refuse_without_config(self) -> NoReturn:
         raise ModelError(f"{self.name} has no {ADAPTER_FILE}: pass the folder of a saved LoRA.")
+
+    def model_config(self) -> dict[str, Any]:
+        """The one that a trainer has saved with it, or else an empty one."""
+        if "config.json" not in self._names:
+            return {}
+        self._fetch(["config.json"])
+        return read_json(self.folder / "config.json")
 
     def saved_with(self) -> tuple[Path, list[str]]:
         """The folder that holds its tokenizer and the like, if any does, and those files."""
@@ -130,7 +137,7 @@ class Merged(StandIn):
 
     def _fill(self, folder: Path) -> None:
         overlay(self._base, *self._adapter.saved_with(), folder)
-        config = dict(self._base.config)
+        config = trained_config(self._base.config, self._adapter.model_config())
         config.pop("quantization_config", None)
         (folder / "config.json").write_text(json.dumps(config))
 

@@ -12,6 +12,11 @@ _SETTINGS, _SPECIAL_TOKENS = "tokenizer_config.json", "special_tokens_map.json"
 _TEMPLATE, _TEMPLATE_KEY = "chat_template.jinja", "chat_template"
 # Tokenizers look for a template in the first, and processors in the others.
 _MAY_HOLD_TEMPLATE = (_SETTINGS, "chat_template.json", "processor_config.json")
+# These describe the merged tensors, or only how they were held for training.
+_OF_THE_WEIGHTS = (
+    *("architectures", "auto_map", "vocab_size", "tie_word_embeddings"),
+    *("dtype", "torch_dtype", "use_cache"),
+)
 
 
 def overlay(base: ModelFiles, own_folder: Path, own_names: Collection[str], folder: Path) -> None:
@@ -47,6 +52,17 @@ def overlay(base: ModelFiles, own_folder: Path, own_names: Collection[str], fold
     # This is the one place in which both tokenizers and processors look.
     if _TEMPLATE not in own and len(inline) == 1 and isinstance(inline[0], str):
         (folder / _TEMPLATE).write_bytes(inline[0].encode())
+
+
+def trained_config(base: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+    """The config that the adapter was trained under, as with longer RoPE, if it was saved."""
+    if not saved or saved.get("model_type") != base.get("model_type"):
+        return dict(base)
+    config = {key: value for key, value in saved.items() if key not in _OF_THE_WEIGHTS}
+    config |= {key: base[key] for key in _OF_THE_WEIGHTS if key in base}
+    if isinstance(base.get("text_config"), dict) and isinstance(saved.get("text_config"), dict):
+        config["text_config"] = trained_config(base["text_config"], saved["text_config"])
+    return config
 
 
 def _is_template(name: str) -> bool:

@@ -3,13 +3,14 @@
 import os
 import re
 import shlex
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from huggingface_hub.errors import RevisionNotFoundError
 from transformers import PreTrainedModel
 
 from bitlathe import hooks
-from bitlathe._model.files import Access, Location, ModelFiles, OnlyAnAdapter
+from bitlathe._model.files import ADAPTER_FILE, Access, Location, ModelFiles, OnlyAnAdapter
 from bitlathe._model.in_memory import InMemory
 from bitlathe._model.merged import AdapterFiles, Merged, adapter_within
 from bitlathe._model.model import Model
@@ -44,10 +45,39 @@ def open_files(
         files = None
     if files and not files.has_adapter:
         return merge(files, AdapterFiles(lora, access), adapters) if lora else files
-    if lora:
-        raise ModelError(f"{source} holds an adapter itself, and only one is merged: drop --lora.")
+    adapter = AdapterFiles(source, access, revision)
     base = files if files and files.has_weights else None
-    return merge(base, AdapterFiles(source, access, revision), adapters)
+    if lora and not (base and AdapterFiles(lora, access, revision).folder == adapter.folder):
+        raise ModelError(f"{source} holds an adapter itself, and only one is merged: drop --lora.")
+    if base and not lora:
+        _require_own_base(base, adapter, adapters)
+    return merge(base, adapter, adapters)
+
+
+def _require_own_base(weights: ModelFiles, adapter: AdapterFiles, adapters: Plugins) -> None:
+    """The weights beside an adapter may have it in them already, and would then get it twice."""
+    named, _ = adapters.call(hooks.bitlathe_find_base, settings=adapter.config) or ("", None)
+    if named and not _is_named(weights, named):
+        folder, base = shlex.quote(adapter.name), shlex.quote(named)
+        raise ModelError(
+            f"{adapter.name} holds both weights and an adapter of {named}, and nothing says "
+            f"whether that is merged into them. If it is, pass {base} --lora {folder}, or move "
+            f"{ADAPTER_FILE} away. If they are the base's own, pass {folder} --lora {folder}."
+        )
+
+
+def _is_named(files: ModelFiles, name: str) -> bool:
+    """Whether `name` is these files' own, or that of a folder which they are a copy of."""
+    if Path(name).name == Path(files.name).name:
+        return True
+    if files.on_hub or not Path(name, "config.json").is_file():
+        return False
+    other = ModelFiles(name, files.access)
+    return (
+        other.has_weights
+        and other.specs() == files.specs()
+        and other.revision() == files.revision()
+    )
 
 
 def merge(base: ModelFiles | None, adapter: AdapterFiles, adapters: Plugins) -> ModelFiles:

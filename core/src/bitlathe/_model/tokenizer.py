@@ -5,11 +5,14 @@ from textwrap import shorten
 from typing import Any
 
 import transformers
+from jinja2 import TemplateError
 
 from bitlathe._model.files import ModelFiles
 from bitlathe._model.skeleton import quiet_transformers
 from bitlathe.contracts import read_tokenizer
 from bitlathe.errors import ModelError
+
+LAST_ANSWER = "The-last-word"
 
 
 def load_tokenizer(files: ModelFiles) -> Any:
@@ -21,6 +24,15 @@ def load_tokenizer(files: ModelFiles) -> Any:
 
 def load_processor(files: ModelFiles) -> Any:
     return _load("processor", transformers.AutoProcessor.from_pretrained, files)
+
+
+def short_chat(tokenizer: Any) -> str:
+    """A question and `LAST_ANSWER` in the model's template. Empty if none takes them."""
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": LAST_ANSWER}]
+    try:
+        return tokenizer.apply_chat_template(chat, tokenize=False)
+    except (TemplateError, TypeError, ValueError):
+        return ""
 
 
 def _load(what: str, read: Callable[..., Any], files: ModelFiles) -> Any:

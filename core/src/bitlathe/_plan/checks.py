@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable
 
+from bitlathe._model.model import Model
+from bitlathe._model.tokenizer import load_tokenizer, short_chat
 from bitlathe._plan.schemes import GROUP_SIZES
 from bitlathe._plugins.discovery import Catalog, Plugin
 from bitlathe._plugins.validation import scale_sets
 from bitlathe._support.text import some
 from bitlathe.contracts import Plan, Scheme
-from bitlathe.errors import RecipeError
+from bitlathe.errors import ModelError, RecipeError
 from bitlathe.manifest import INTEGERS, WHOLE_ROW, Capabilities, Preset
 
 
@@ -160,3 +162,23 @@ def find_problems(plan: Plan) -> list[str]:
         reasons = "; ".join(f"{runtime.name}: {runtime.refusal}" for runtime in plan.runtimes)
         problems.append(f"No known runtime would load the result ({reasons}).")
     return problems
+
+
+def tokenizer_problems(model: Model) -> list[str]:
+    """As when tokens were added for a fine-tune, and its embeddings were never resized."""
+    if model.layout.task or not model.files.has_tokenizer():
+        return []
+    try:
+        tokenizer = load_tokenizer(model.files)
+    except ModelError:  # a run that needs it says why
+        return []
+    needed = [*tokenizer(short_chat(tokenizer) or "a").input_ids, tokenizer.eos_token_id or 0]
+    rows = model.skeleton.get_input_embeddings().weight.shape[0]
+    if max(needed) < rows:
+        return []
+    text = tokenizer.convert_ids_to_tokens(max(needed))
+    return [
+        f"Prompts or answers need the token {text!r}, which is number {max(needed)}, and the model "
+        f"has {rows} embeddings. Use the tokenizer that it was trained with, or the model as it "
+        "was after resize_token_embeddings."
+    ]

@@ -11,7 +11,12 @@ from bitlathe._plan import memory
 from bitlathe._plan.blocks import BlockPlan, plan_blocks
 from bitlathe._plan.budget import Budget, make_budget
 from bitlathe._plan.calibration import size_calibration
-from bitlathe._plan.checks import able_formats, require_one_method_per_scale, require_understood
+from bitlathe._plan.checks import (
+    able_formats,
+    require_one_method_per_scale,
+    require_understood,
+    tokenizer_problems,
+)
 from bitlathe._plan.contents import file_notes
 from bitlathe._plan.device_memory import DeviceUse, fit_device
 from bitlathe._plan.link_rules import LinkFilter, resolve_link_rules, unmatched_notes
@@ -55,10 +60,13 @@ def make_schedule(
         recipe, sizing = size_calibration(request, model, resources)
         notes += sizing
     schedule = _schedule(recipe, notes, request, model, plugins, resources)
-    if not request.settings.has_budget:
-        return schedule
-    budget = make_budget(request, list(schedule.targets), common_capabilities(request.formats))
-    return replace(schedule, targets=[budget.preview, *schedule.targets[1:]], budget=budget)
+    first, *others = schedule.targets
+    budget = None
+    if request.settings.has_budget:
+        budget = make_budget(request, list(schedule.targets), common_capabilities(request.formats))
+        first = budget.preview
+    first = first.with_plan(problems=[*tokenizer_problems(model), *first.plan.problems])
+    return replace(schedule, targets=[first, *others], budget=budget)
 
 
 def with_allocation(

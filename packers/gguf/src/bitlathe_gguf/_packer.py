@@ -114,15 +114,26 @@ class Gguf:
     def bitlathe_check_runtimes(self, plan: Plan) -> list[Runtime]:
         name, config = self.bitlathe_name_container(plan), language_config(plan.layout)
         remarks = _metadata.remarks(config)
-        ollama_refusal, ollama_remarks = _metadata.ollama_fault(config), []
+        refusal, ollama_refusal = None, _metadata.ollama_fault(config)
+        own_remarks, ollama_remarks = [], []
         if vocabulary := self._vocabulary_at_hand(plan):
-            remarks += vocabulary.remarks
             translation, parameters = self._for_ollama(plan)
-            ollama_refusal = ollama_refusal or translation.refusal
+            refusal = vocabulary.false_ends.refusal
+            remarks += [*vocabulary.remarks, *vocabulary.false_ends.remarks]
+            if text := translation.end_of_turn:
+                own_remarks.append(
+                    f"it goes on after {text!r}, unless a request names it in `stop`"
+                )
+            ollama_refusal = refusal or ollama_refusal or translation.refusal
             ollama_remarks = [*translation.remarks, *ollama_files.remarks(parameters)]
         create = f"ollama create my-model -f {{shell_folder}}/{MODELFILE}"
         return [
-            Runtime("llama.cpp", None, f"llama-cli -m {{shell_folder}}/{name}", tuple(remarks)),
+            Runtime(
+                "llama.cpp",
+                refusal,
+                f"llama-cli -m {{shell_folder}}/{name}",
+                (*remarks, *own_remarks),
+            ),
             Runtime("Ollama", ollama_refusal, create, (*remarks, *ollama_remarks)),
         ]
 

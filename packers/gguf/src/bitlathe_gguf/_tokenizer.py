@@ -12,7 +12,9 @@ import gguf
 from bitlathe.contracts import read_tokenizer
 from bitlathe.errors import ModelError
 from bitlathe_gguf._end_tokens import assign_roles, list_end_tokens
+from bitlathe_gguf._false_ends import FalseEnds, find_false_ends
 from bitlathe_gguf._framing import choose_framing
+from bitlathe_gguf._ollama.jinja import ChatTemplate
 from bitlathe_gguf._settings import sampling_defaults
 from bitlathe_gguf._stored_templates import find_templates, render
 from bitlathe_gguf._token_types import SPACE_MARK, TokenTable
@@ -103,6 +105,11 @@ class Vocabulary:
         if left_out:
             more = f" and {len(left_out) - 1} more" if left_out[1:] else ""
             yield f"it lacks the token {left_out[0]!r}{more}, for which the model has no embedding"
+
+    @cached_property
+    def false_ends(self) -> FalseEnds:
+        template = ChatTemplate(self.tokenizer, self.templates, added_bos="")
+        return find_false_ends(template, set(self._texts.values()), self.end_texts)
 
     @cached_property
     def stored_bytes(self) -> int:

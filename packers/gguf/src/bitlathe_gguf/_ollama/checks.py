@@ -91,6 +91,7 @@ OTHERS = {
     "an answer that it is to continue": _with_and_without_system(
         Chat([*_SMALL_TALK, _QUESTION, _answer("I would take")])
     ),
+    "a long chat": [Chat([*_SMALL_TALK * 12, _QUESTION])],
     "an empty message": [Chat([_user(""), _answer(""), *_SMALL_TALK, _QUESTION])],
     "earlier reasoning": [
         Chat([_QUESTION, _REASONED, *_SMALL_TALK, _WHY, _REASONED, _user("So?")])
@@ -118,3 +119,10 @@ WITH_TOOLS = {
 
 def with_answer(content: str, reasoning: str = "") -> Chat:
     return Chat([_QUESTION, _answer(content, reasoning=reasoning), _WHY])
+
+
+def mentioning(text: str) -> list[Chat]:
+    """With `text` at both ends of the last question, and of the system prompt."""
+    content = f"{text} Why? {text}"
+    system = {"role": "system", "content": content}
+    return [Chat([_QUESTION, _answer("Ash."), _user(content)]), Chat([system, _QUESTION])]

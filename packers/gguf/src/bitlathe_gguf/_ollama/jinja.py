@@ -7,6 +7,8 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
+import jinja2
+
 from bitlathe.contracts import Chat
 from bitlathe_gguf._ollama import probes
 
@@ -41,6 +43,11 @@ class ChatTemplate:
         text, answer = self.transcript(chat, now) or "", last["content"].lstrip()
         before, found, _ = text.rpartition(answer if answer in text else answer.rstrip())
         return before + found if found else None
+
+    def literals(self) -> list[str]:
+        """The strings in its code, for any of which it may search a message."""
+        tokens = jinja2.Environment().lex(self.source)
+        return list(dict.fromkeys(text[1:-1] for _, kind, text in tokens if kind == "string"))
 
     def transcript(self, chat: Chat, now: datetime = probes.NOW) -> str | None:
         """Without the opening of the next answer."""

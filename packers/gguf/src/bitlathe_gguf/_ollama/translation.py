@@ -43,7 +43,8 @@ def translate(
     reasoning = learn_reasoning(template)
     end_of_turn = _end_of_turn(template, end_texts)
     pattern, syntax, tool_remarks = _learn_with_tools(template, reasoning)
-    if template.prompt(checks.PLAIN[0]) is None or _differs(template, pattern, checks.PLAIN):
+    is_lost = template.prompt(checks.PLAIN[0]) is None or _loses_the_system_prompt(pattern)
+    if is_lost or _differs(template, pattern, checks.PLAIN):
         refusal = (
             "before version 0.30 it runs only Go templates, and this chat template cannot be "
             "written as one. Use llama.cpp, or start a later Ollama with OLLAMA_GO_TEMPLATE=0"
@@ -110,6 +111,12 @@ def _differs(
     )
 
 
+def _loses_the_system_prompt(pattern: Pattern) -> bool:
+    """A probe's text that could not be traced stays in the pattern, in place of the user's."""
+    chats = checks.OTHERS["a system prompt"]
+    return any(probes.MARK in render(pattern, chat_scope(chat, probes.NOW)) for chat in chats)
+
+
 def _remarks(
     template: ChatTemplate, pattern: Pattern, reasoning: Reasoning, takes_tools: bool
 ) -> list[str]:
@@ -117,6 +124,8 @@ def _remarks(
     if reasoning.has_switch:
         groups["thinking switched on or off"] = checks.SWITCHED
     differences = [name for name, chats in groups.items() if _differs(template, pattern, chats)]
+    if switches := _switches_in_text(template, pattern):
+        differences.append(f"a message that holds {' or '.join(map(repr, switches[:3]))}")
     if _differs(template, pattern, checks.PLAIN, checks.ANOTHER_DAY):
         differences.append("the date")
     elif _tells_the_time(template, pattern):
@@ -140,6 +149,14 @@ def _remarks(
         remarks.append("the template takes no system prompt, so one goes before the first message")
     remarks.append("it joins messages of one role that follow each other, with an empty line")
     return remarks
+
+
+def _switches_in_text(template: ChatTemplate, pattern: Pattern) -> list[str]:
+    """Such as /no_think. A Go template cannot search a message."""
+    if _differs(template, pattern, checks.mentioning("Oak")):
+        return []  # for another reason, which is named
+    texts = (text for text in template.literals() if text.strip())
+    return [text for text in texts if _differs(template, pattern, checks.mentioning(text))]
 
 
 def _tells_the_time(template: ChatTemplate, pattern: Pattern) -> bool:
