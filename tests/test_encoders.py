@@ -222,3 +222,8 @@ def test_an_encoder_decoder_resumes_and_takes_rules_for_one_half(folders, run, t
 def test_what_cannot_be_had_is_refused(name, options, words, folders, run):
     with pytest.raises(BitlatheError, match=words):
         run(folders[name], **options)
+
+
+def test_an_encoder_is_not_advised_to_pack_its_embeddings(tmp_path):
+    model = tf.BertModel(tf.BertConfig(**BERT | {"vocab_size": 30_000}))
+    assert bitlathe.plan(tiny.save(model, tmp_path), algo="rtn").size_advice is None

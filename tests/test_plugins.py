@@ -164,3 +164,25 @@ def test_only_the_first_releases_names_are_reserved():
     )
     arguments = {"model", "checkpoint", "quiet", "listeners", "as_json", "help"}
     assert RESERVED_OPTIONS - arguments <= {flag.replace("-", "_") for flag in flags}
+
+
+@pytest.mark.parametrize("hook", ["write_container", "open_container"])
+def test_a_container_packer_that_lacks_a_hook_is_refused_at_once(hook, install, llama):
+    code = f"""
+from bitlathe_gguf import MANIFEST as ORIGINAL
+from bitlathe_gguf._packer import Gguf
+
+kept = {{name: own for name, own in vars(Gguf).items() if name.startswith("bitlathe_")}}
+del kept["bitlathe_{hook}"]
+Plugin = type("Plugin", (Base,), kept)
+MANIFEST = dataclasses.replace(ORIGINAL, **ABOUT, aliases={{}}, presets={{}}, budget_presets=())
+"""
+    install("packer", "partial", code)
+    with pytest.raises(PluginError, match=f"does not implement bitlathe_{hook}"):
+        bitlathe.plan(llama, format="partial")
+
+
+def test_an_algorithm_for_integers_alone_is_told_of_the_manifests_features(install, llama):
+    install("algorithm", "own", ALGORITHM.replace("FAULT", ""))
+    with pytest.raises(bitlathe.errors.RecipeError, match="manifest's `features`"):
+        bitlathe.plan(llama, algo="own", scheme="NVFP4A16")

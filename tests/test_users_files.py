@@ -86,7 +86,7 @@ def test_an_output_of_the_first_release_is_replaced(llama, run, tmp_path):
 
 def test_only_what_the_model_needs_is_copied(own_llama, run, tmp_path):
     private = [
-        *("1_old_run/config.json", "README_internal_notes.txt", "chat_template.py"),
+        *("1_old_run/config.json", "README.txt", "README_internal_notes.txt", "chat_template.py"),
         *("data/customers.csv", "data_preprocessing_v2.py", "license_keys.txt"),
         *("modeling_notes.py", "my_processor_config.json", "notes.txt"),
         *("notice_to_customers.csv", "optimizer.safetensors", "templates/letter.jinja"),

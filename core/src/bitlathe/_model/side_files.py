@@ -16,7 +16,7 @@ from bitlathe._support.text import read_text
 
 _LICENCE_KINDS = r"apache|mit|bsd|cc|l?gpl|model|code|weights|agreement"
 _DOCUMENT = re.compile(
-    rf"(readme|copying|notice|use_policy|((model|code|weights)[-_])?licen[cs]e"
+    rf"readme\.md|(copying|notice|use_policy|((model|code|weights)[-_])?licen[cs]e"
     rf"([-_.]({_LICENCE_KINDS})([-_.]?v?[\d.]*\d)?)?)(\.(md|txt|rst))?"
 )
 _VOCABULARIES = (
