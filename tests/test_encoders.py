@@ -227,3 +227,15 @@ def test_what_cannot_be_had_is_refused(name, options, words, folders, run):
 def test_an_encoder_is_not_advised_to_pack_its_embeddings(tmp_path):
     model = tf.BertModel(tf.BertConfig(**BERT | {"vocab_size": 30_000}))
     assert bitlathe.plan(tiny.save(model, tmp_path), algo="rtn").size_advice is None
+
+
+def test_a_router_of_sentence_transformers_keeps_its_routes(run, tmp_path):
+    from sentence_transformers import SentenceTransformer, models
+
+    base = tiny.save(build("bert"), tmp_path / "base")
+    router = models.Router.for_query_document([models.Dense(64, 8)], [models.Dense(64, 8)])
+    modules = [models.Transformer(str(base)), models.Pooling(64), router]
+    SentenceTransformer(modules=modules, device="cpu").save(str(tmp_path / "source"))
+    before, after = files(tmp_path / "source"), files(run(tmp_path / "source").output)
+    routes = [name for name in before if name.startswith("2_Router/")]
+    assert len(routes) == 5 and all(after[name] == before[name] for name in routes)

@@ -293,3 +293,39 @@ def test_the_config_that_a_trainer_saved_with_it_holds(llama, tmp_path):
     tuned.save_pretrained(tmp_path)
     tuned.config.save_pretrained(tmp_path)
     assert_runs_as(tuned, tmp_path)
+
+
+def test_an_adapter_for_embeddings_gives_an_embedding_model(saved, run, tmp_path, readers):
+    base = saved("qwen3", **TIED)
+    tuned = train(transformers.AutoModel.from_pretrained(base), task_type="FEATURE_EXTRACTION")
+    tuned.save_pretrained(tmp_path / "lora")
+    result, expected = run(tmp_path / "lora"), tuned(input_ids=IDS).last_hidden_state
+    assert result.plan.layout.task.auto_class == "AutoModel"
+    assert (
+        bitlathe.load(result.output, device="cpu")(IDS)[0].dist(expected) < 0.03 * expected.norm()
+    )
+    assert readers.fault(result) is None
+
+    fine_tune(base, tmp_path / "whole", task_type="FEATURE_EXTRACTION")
+    assert bitlathe.plan(tmp_path / "whole", algo="rtn").layout.task is None
+
+
+def test_a_classifiers_adapter_may_have_other_labels(tmp_path):
+    kind = transformers.AutoModelForSequenceClassification
+    base = tiny.save(kind.from_config(tiny.config("qwen3", num_labels=2)), tmp_path / "base")
+    model = kind.from_pretrained(base, num_labels=5, ignore_mismatched_sizes=True)
+    (tuned := train(model, task_type="SEQ_CLS")).save_pretrained(tmp_path / "lora")
+    assert_runs_as(tuned, tmp_path / "lora")
+
+
+def test_a_wrappers_whole_state_is_not_blamed_on_the_download(own_llama):
+    state = train(load(own_llama)).state_dict()
+    save_file({name: own.clone() for name, own in state.items()}, own_llama / "model.safetensors")
+    with pytest.raises(ModelError, match=r"names such as base_model\.model.*save_pretrained"):
+        bitlathe.plan(own_llama, algo="rtn")
+
+
+def test_a_model_object_that_is_held_quantized_is_refused(llama):
+    settings = transformers.BitsAndBytesConfig(load_in_4bit=True)
+    with pytest.raises(ModelError, match="held quantized: pass its folder"):
+        bitlathe.plan(load(llama, quantization_config=settings, device_map="cpu"), algo="rtn")

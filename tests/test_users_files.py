@@ -177,3 +177,12 @@ def test_an_access_token_and_paths_in_a_config_are_not_published(own_llama, run,
         edit_json(own_llama / name, lambda settings: settings.update(saved))
     for content in (path.read_text(errors="ignore") for path in run(own_llama).output.iterdir()):
         assert "hf_secret" not in content and str(tmp_path) not in content
+
+
+def test_a_trainers_card_loses_its_local_paths_alone(own_llama, run):
+    public = "See https://example.com/data/set and [more](docs/home/a.md)."
+    (own_llama / "README.md").write_text(
+        f"Tuned from /home/bob/base on C:\\bob\\rows.csv\n{public}"
+    )
+    card = (run(own_llama).output / "README.source.md").read_text()
+    assert "bob" not in card and public in card

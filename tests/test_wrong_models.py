@@ -115,6 +115,23 @@ def test_ruin_is_withheld_until_it_is_forced(fragile, tmp_path, monkeypatch):
     assert not bitlathe.verify(output).problems and not (output / ".bitlathe-work").exists()
 
 
+def test_ruin_is_still_ruin_in_another_format(fragile, run, tmp_path):
+    output = run(fragile, group_size=-1, report_samples=1, force=True).output
+    options = {"format": "auto_gptq", "quiet": True}
+    with pytest.raises(RecipeError, match="is ruined"):
+        bitlathe.convert(output, tmp_path / "other", **options)
+    bitlathe.convert(output, tmp_path / "other", force=True, **options)
+    assert "Do not use this model" in (tmp_path / "other/README.md").read_text()
+
+
+def test_a_withheld_result_gets_the_template_as_it_is_by_then(fragile, run, tmp_path):
+    with pytest.raises(RecipeError, match="is ruined"):
+        run(fragile, tmp_path / "out", group_size=-1, report_samples=1)
+    (fragile / "chat_template.jinja").write_text(f"Mended {tiny.TEMPLATE}")
+    run(fragile, tmp_path / "out", group_size=-1, report_samples=1, force=True)
+    assert (tmp_path / "out/chat_template.jinja").read_text().startswith("Mended")
+
+
 def test_ruin_never_replaces_a_sound_output(fragile, llama, run):
     output = run(llama).output
     before = files(output)

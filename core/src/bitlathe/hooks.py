@@ -128,6 +128,13 @@ def bitlathe_read_adapter(
     """What it changes in the base that `layout` describes, by any name of each parameter."""
 
 
+@_hookspec(firstresult=True)
+def bitlathe_change_config(
+    settings: Mapping[str, Any], tensors: StoredTensors, layout: Layout
+) -> Mapping[str, Any] | None:
+    """Optional. The keys of the base's config.json that it changes, such as the model's class."""
+
+
 # Observers
 
 

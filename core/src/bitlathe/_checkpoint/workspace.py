@@ -45,6 +45,8 @@ class _State(Options):
     """Whether the checkpoint is verified, and only the move into place is left."""
     withheld: dict[str, Quality] = Field(default_factory=dict)
     """Each format's score, if the whole checkpoint waits because one of them is ruined."""
+    side_digest: str = ""
+    """Of the source's side files, as that checkpoint got them."""
 
 
 def begun_by_another_release(output: Path) -> Recipe | None:
@@ -190,12 +192,18 @@ class Workspace:
     def rescalings(self, number: int) -> Path:
         return self._blocks / f"{number:05}-rescalings.pt"
 
-    def withhold(self, qualities: Mapping[str, Quality]) -> None:
+    def withhold(self, qualities: Mapping[str, Quality], side_digest: str) -> None:
         """Keep a whole checkpoint, so that a later run need only move it into place."""
         assert self._state
         for name in list_folder(self.staged):
             sync(self.staged / name)
-        self._save(self._state.model_copy(update={"whole": True, "withheld": dict(qualities)}))
+        changes = {"whole": True, "withheld": dict(qualities), "side_digest": side_digest}
+        self._save(self._state.model_copy(update=changes))
+
+    def is_ready(self, side_digest: str) -> bool:
+        """Whether only the move is left. The user may have mended a withheld one's tokenizer."""
+        assert self._state
+        return self.is_whole and (not self.withheld or self._state.side_digest == side_digest)
 
     def publish(self, subfolders: list[str]) -> list[str]:
         """Move the checkpoints into the output, and return notices. Safe to repeat."""

@@ -232,7 +232,7 @@ class Writer:
         finished = self._workspace.finished
         records = [finished[unit] for unit in self._units if unit in finished]
         summary = Summary.of(self._provenance, records).plus(seconds)
-        if self._workspace.is_whole:
+        if self._workspace.is_ready(self._model.files.side_digest()):
             summary = replace(self._measured(summary), qualities=self._workspace.withheld)
         else:
             summary = self._let_listeners_add(self._measured(self._fill_and_verify(summary)), score)
@@ -252,7 +252,7 @@ class Writer:
     def _withhold_ruin(self, summary: Summary) -> None:
         for target in self._targets:
             if cause := explain_ruin(summary.result(target, self._folder)):
-                self._workspace.withhold(summary.qualities)
+                self._workspace.withhold(summary.qualities, self._model.files.side_digest())
                 raise RecipeError(
                     f"The result is ruined, so it is not published. {cause} Other settings need "
                     "--overwrite. The same command with --force publishes this one as it is."

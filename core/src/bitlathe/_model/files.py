@@ -214,6 +214,9 @@ class ModelFiles:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             return f"sha256:{hashlib.sha256(b''.join(pool.map(self._digest, names))).hexdigest()}"
 
+    def side_digest(self) -> str:
+        return hashlib.sha256(b"".join(map(self._digest, self.side_files()))).hexdigest()
+
     def _digest(self, name: str) -> bytes:
         with (self.folder / name).open("rb") as file:
             return hashlib.file_digest(file, "sha256").digest()

@@ -79,6 +79,11 @@ def _require_plain(model: Any) -> None:
     if not isinstance(model, PreTrainedModel):
         kind = type(model).__name__
         raise ModelError(f"Pass a folder, a Hub id or a transformers model, and not a {kind}.")
+    # Merely listing the tensors of some such models changes them.
+    if getattr(model, "hf_quantizer", None):
+        raise ModelError(
+            "This model is held quantized: pass its folder or Hub id, or a float model."
+        )
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ModelError("Some of this model's weights are offloaded: pass its folder or Hub id.")
 

@@ -85,12 +85,13 @@ class Merged(StandIn):
     def __init__(self, model: Model, adapter: AdapterFiles, plugins: Plugins) -> None:
         self._base, self._adapter = model.files, adapter
         self.base = self._base
-        named = plugins.call(
-            hooks.bitlathe_read_adapter,
-            settings=adapter.config,
-            tensors=adapter,
-            layout=model.layout,
-        )
+        asked: dict[str, Any] = {
+            "settings": adapter.config,
+            "tensors": adapter,
+            "layout": model.layout,
+        }
+        named = plugins.call(hooks.bitlathe_read_adapter, **asked)
+        self._changed_config = plugins.call(hooks.bitlathe_change_config, **asked) or {}
         changes = _by_parameter(model, named or {}, adapter.name)
         notes = []
         if not _keeps_ties(model, changes):
@@ -137,7 +138,8 @@ class Merged(StandIn):
 
     def _fill(self, folder: Path) -> None:
         overlay(self._base, *self._adapter.saved_with(), folder)
-        config = trained_config(self._base.config, self._adapter.model_config())
+        base = self._base.config | dict(self._changed_config)
+        config = trained_config(base, self._adapter.model_config())
         config.pop("quantization_config", None)
         (folder / "config.json").write_text(json.dumps(config))
 

@@ -36,7 +36,8 @@ _PROCESSORS = (
 )
 # It lists what sentence-transformers runs after the model, such as 1_Pooling and 2_Dense.
 _MODULES = "modules.json"
-_MODULE_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")
+_ROUTER = "router_config.json"
+_MODULE_FILES = ("config.json", "model.safetensors", "pytorch_model.bin", _ROUTER)
 _READ_BY_NAME = (
     *(*_VOCABULARIES, *_TOKENIZER_SETTINGS, *_TEMPLATES, *_PROCESSORS, "generation_config.json"),
     *(_MODULES, "sentence_*_config.json", "config_sentence_transformers.json"),
@@ -78,13 +79,14 @@ def side_files(folder: Path, names: Collection[str]) -> list[str]:
     needed = {name for name in names if is_document(name) or is_read_by_loaders(name)}
     pending = ["config.json", *needed]
     while pending:
-        fresh = set(_named_by(folder / pending.pop())).intersection(names) - needed
+        fresh = set(_named_by(folder, pending.pop())).intersection(names) - needed
         needed |= fresh
         pending += fresh
     return sorted(needed - {*_MODULE_FILES})
 
 
-def _named_by(path: Path) -> Iterator[str]:
+def _named_by(folder: Path, name: str) -> Iterator[str]:
+    path = folder / name
     # A file that is absent or damaged leads nowhere, and whoever loads it says why.
     with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
         if path.suffix == ".py":
@@ -92,8 +94,11 @@ def _named_by(path: Path) -> Iterator[str]:
             yield from (f"{module}.py" for module in imported)
         elif path.name == _MODULES:
             for module in json.loads(read_text(path)):
-                yield from (f"{module['path']}/{name}" for name in _MODULE_FILES)
+                yield from (f"{module['path']}/{own}" for own in _MODULE_FILES)
                 yield _code_file(module["type"])
+        elif path.name == _ROUTER:
+            for route in json.loads(read_text(path))["types"]:
+                yield from (f"{name.removesuffix(_ROUTER)}{route}/{own}" for own in _MODULE_FILES)
         elif path.name.endswith("config.json"):
             yield from map(_code_file, _mapped_classes(json.loads(read_text(path))))
 

@@ -127,9 +127,14 @@ def open_model(files: ModelFiles, adapters: Plugins, *, runnable: bool) -> Model
         tied, model = model, untied(model, adapters, runnable)
         model.is_untied = model is not tied
     if faults := model.faults():
+        remedy = "download or copy the model again."
+        if len(unknown := sorted(model.conversion.unused)) >= len(faults):
+            remedy = (
+                f"they have names such as {unknown[0]}, as a wrapper for training gives them. Take "
+                "the plain model out of it, with any adapter merged, and call save_pretrained."
+            )
         raise ModelError(
-            f"The weights of {files.name} do not fit its config ({some(faults)}): "
-            "download or copy the model again."
+            f"The weights of {files.name} do not fit its config ({some(faults)}): {remedy}"
         )
     return model
 

@@ -9,6 +9,7 @@ from bitlathe.hooks import hookimpl
 from bitlathe.manifest import Options
 from bitlathe_lora import _mlx, _peft
 from bitlathe_lora._base import Base
+from bitlathe_lora._heads import changed_config
 from bitlathe_lora._settings import MlxSettings, read_settings
 
 # Unsloth writes this whatever it loaded, and no repository has such a branch.
@@ -35,3 +36,9 @@ class Lora:
         if isinstance(known, MlxSettings):
             return _mlx.read_changes(known, tensors, Base(layout))
         return _peft.read_changes(known, tensors, Base(layout))
+
+    @hookimpl
+    def bitlathe_change_config(
+        self, settings: Mapping[str, Any], tensors: StoredTensors, layout: Layout
+    ) -> dict[str, Any] | None:
+        return changed_config(settings, tensors, layout)

@@ -1,12 +1,14 @@
 import json
 import re
-import shutil
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
+
+from pydantic import TypeAdapter
 
 import bitlathe
 from bitlathe.contracts import Quality, Result
@@ -19,6 +21,10 @@ REPORT_VERSION = 1
 _SAMPLES = 2
 # A run without calibration is quick, and one short sequence is enough to show ruin.
 _QUICK_LENGTH = 256
+# Trainers write the places of the base model and of the data into the card.
+_LOCAL_PATH = re.compile(
+    rb"""(?<!\w)(/(home|Users|root|mnt|scratch|workspace|content|data|tmp)/|[A-Z]:\\)[^\s"'`)\]]+"""
+)
 
 
 @dataclass(eq=False)
@@ -39,7 +45,8 @@ class Report:
         # When a checkpoint of ours is converted, the source model's card has this name already.
         cards = [result.plan.source_folder / name for name in (SOURCE_CARD_FILE, CARD_FILE)]
         if source_card := next((card for card in cards if card.is_file()), None):
-            shutil.copyfile(source_card, folder / SOURCE_CARD_FILE)
+            card = _LOCAL_PATH.sub(b"[a local path]", source_card.read_bytes())
+            (folder / SOURCE_CARD_FILE).write_bytes(card)
         texts = {
             DATA_FILE: json.dumps(report, indent=2) + "\n",
             PAGE_FILE: page(report),
@@ -56,7 +63,8 @@ class Report:
         """The held-out quality, or else why there is none."""
         count = self.options.report_samples
         if count is None and result.plan.exact:
-            return None, "this conversion changed no weight"
+            ruined = _ruin_in(result.plan.source_folder)
+            return ruined, None if ruined else "this conversion changed no weight"
         if count == 0:
             return None, "this run scored no text"
         try:
@@ -70,6 +78,15 @@ class Report:
             warnings.warn(f"The report has no held-out quality: {reason}. {advice}.", stacklevel=1)
             return None, f"scoring failed with a {type(error).__name__}"
         return quality, None
+
+
+def _ruin_in(checkpoint: Path) -> Quality | None:
+    """The score in its report, if that says ruined. The same weights are so in any format."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        stored = json.loads((checkpoint / DATA_FILE).read_bytes())["quality"]
+        if stored["ruined"]:
+            return TypeAdapter(Quality).validate_python(stored)
+    return None
 
 
 def _of_quality(quality: Quality) -> dict[str, Any]:

@@ -34,7 +34,7 @@ _STOP_KEY = "transformers_weights"
 _ROUTERS_MADE_LINEAR = {"Qwen3MoeTopKRouter", "Qwen3NextTopKRouter"}
 # The layers whose `weight` a family's own forward pass reads.
 _WEIGHTS_READ = {"ergo": ("self_attn.o_proj",), "rwkv": ("attention.output", "feed_forward.value")}
-_OVERFLOWS_FLOAT16 = {"gemma3n_text"}
+_OVERFLOWS_FLOAT16 = {"gemma3_text", "gemma3n_text"}
 _NEEDS_FLOAT32 = {"xlstm"}
 
 
