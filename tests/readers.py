@@ -34,7 +34,7 @@ SYMPTOMS = {
     "no route to packed experts": r"^missing keys:( \S+\.(experts|\w+_linear)\.\w+)+$|off by",
     "fails as it sets up": "init_weight.*object has no attribute 'weight'",
     "cannot merge packed experts": _NO_EXPERTS,
-    "cannot merge float experts": _NOT_MERGED,
+    "cannot merge float experts": f"{_NOT_MERGED}|{_NO_EXPERTS}",
     "one symmetric scheme for all experts": _NOT_MERGED,
     "ignores rotations at run time": "the logits are off by",
     "drops the global scale": "the logits are off by",
@@ -57,7 +57,8 @@ SYMPTOMS = {
     "needs scales for the activations": r"^missing keys:( \S+\.scales)+$",
     "only if they are packed": r"^missing keys:( \S+\.experts\.\d+\.\S+)+$",
     "GPTQModel needs a group size": r"only supports `.*` group_size",
-    "its kernels need a group size": r"only supports `.*` group_size|qGroupSize|data_type \+ str",
+    "its kernels need a group size": r"only supports `.*` group_size|qGroupSize|data_type \+ str"
+    r"|^missing keys:",
     "4-bit kernel needs --group-size": "expect qGroupSize to be",
 }
 

@@ -114,7 +114,7 @@ class AutoRoundFormat:
 def _transformers_fault(plan: Plan, config: Mapping[str, Any]) -> loading.Fault | None:
     # GPTQModel's kernels also take groups of 16, which the servers' do not.
     as_awq = [scheme for scheme in plan.schemes if _is_awq(config) and scheme.group_size != 16]
-    return loading.auto_round_fault(plan) or loading.loud(_awq_fault(as_awq))
+    return loading.auto_round_fault(plan) or loading.silent(_awq_fault(as_awq))
 
 
 def _in_python(plan: Plan, config: Mapping[str, Any]) -> list[Runtime]:

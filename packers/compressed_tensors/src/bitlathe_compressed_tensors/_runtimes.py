@@ -75,14 +75,14 @@ def transformers_fault(plan: Plan) -> Fault | None:
         return fault
     if plan.layout.rotations:
         return silent("it ignores rotations at run time")
+    if any(spec.float_reason and spec.kind != "Linear" for spec, _ in plan.quantized):
+        return silent("it does not load a packed router")
     if plan.embedding_scheme:
         return loud("it fails on packed embeddings")
     # The other storages keep their codes under the name `weight`.
     packed = [spec for spec, scheme in plan.quantized if storage_format(scheme).endswith(IN_WORDS)]
     if reason := rules.setup_fault(plan, packed):
         return loud(reason + use_auto_round(plan))
-    if any(spec.float_reason and spec.kind != "Linear" for spec, _ in plan.quantized):
-        return silent("it does not load a packed router")
     if fault := _expert_fault(plan):
         return fault
     return _conversion_fault(plan)
@@ -104,7 +104,8 @@ def _expert_fault(plan: Plan) -> Fault | None:
     if not any(schemes):
         merged = any(layer.spec.is_expert and layer.spec.source_name for layer in plan.layers)
         is_lost = merged and plan.quantized
-        return loud("it cannot merge float experts in this format") if is_lost else None
+        # transformers 5.21 only warns of them.
+        return silent("it cannot merge float experts in this format") if is_lost else None
     if reason := rules.own_experts_fault(plan):
         return silent(reason)
     if any(spec.is_expert and not spec.source_name for spec, _ in plan.quantized):
