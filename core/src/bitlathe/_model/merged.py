@@ -85,13 +85,13 @@ class Merged(StandIn):
     def __init__(self, model: Model, adapter: AdapterFiles, plugins: Plugins) -> None:
         self._base, self._adapter = model.files, adapter
         self.base = self._base
-        asked: dict[str, Any] = {
-            "settings": adapter.config,
-            "tensors": adapter,
-            "layout": model.layout,
-        }
-        named = plugins.call(hooks.bitlathe_read_adapter, **asked)
-        self._changed_config = plugins.call(hooks.bitlathe_change_config, **asked) or {}
+        settings, layout = adapter.config, model.layout
+        named = plugins.call(
+            hooks.bitlathe_read_adapter, settings=settings, tensors=adapter, layout=layout
+        )
+        self._changed_config = plugins.call(
+            hooks.bitlathe_change_config, settings=settings, tensors=adapter, layout=layout
+        )
         changes = _by_parameter(model, named or {}, adapter.name)
         notes = []
         if not _keeps_ties(model, changes):
@@ -138,7 +138,7 @@ class Merged(StandIn):
 
     def _fill(self, folder: Path) -> None:
         overlay(self._base, *self._adapter.saved_with(), folder)
-        base = self._base.config | dict(self._changed_config)
+        base = self._base.config | dict(self._changed_config or {})
         config = trained_config(base, self._adapter.model_config())
         config.pop("quantization_config", None)
         (folder / "config.json").write_text(json.dumps(config))
