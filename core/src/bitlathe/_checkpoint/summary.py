@@ -18,8 +18,9 @@ class Summary:
     blocks: BlockRecord
     """All blocks' records as one."""
     qualities: Mapping[str, Quality] = field(default_factory=dict)
+    """By format."""
     container_bytes: Mapping[str, int] = field(default_factory=dict)
-    """Both are by format."""
+    """Each container's size as written, by format."""
 
     @classmethod
     def of(cls, provenance: Provenance, records: Sequence[BlockRecord]) -> Self:

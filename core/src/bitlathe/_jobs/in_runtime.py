@@ -55,7 +55,6 @@ def _spelling(name: str) -> str:
 
 def _checks(checkpoint: Checkpoint, runtime: Runtime) -> Iterator[Check]:
     files = checkpoint.files
-    files.download(weights=True)
     if isinstance(files, LoneFile) or not files.has_tokenizer():
         raise ModelError(
             f"{files.name} comes without the tokenizer that {runtime.name} is compared with: "
@@ -171,7 +170,7 @@ def _stop(running: RunningModel, reference: Reference) -> Outcome:
 
 def _answer(running: RunningModel, reference: Reference) -> Outcome:
     """Rounding may change the words, so only where the answer ends is held against it."""
-    chat = replace(probes.QUESTION, thinking=False if "thinking off" in reference.chats() else None)
+    chat = reference.without_thinking(probes.QUESTION)
     answer, end_tokens = running.answer(chat, _LONGEST_ANSWER), reference.end_tokens
     written = reference.tokenize(answer.text, add_special_tokens=False)
     if set(written) & set(end_tokens):
@@ -187,8 +186,7 @@ def _answer(running: RunningModel, reference: Reference) -> Outcome:
 
 
 def _tool_call(running: RunningModel, reference: Reference) -> Outcome:
-    thinking = False if "thinking off" in reference.chats() else None
-    answer = running.answer(replace(probes.TOOL_QUESTION, thinking=thinking), 2 * _LONGEST_ANSWER)
+    answer = running.answer(reference.without_thinking(probes.TOOL_QUESTION), 2 * _LONGEST_ANSWER)
     if answer.tool_calls is None:
         return None, "this runtime leaves the parsing to its caller"
     if answer.tool_calls:

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,7 +14,6 @@ from bitlathe._checkpoint.reader import Checkpoint
 from bitlathe._engine.network import Network
 from bitlathe._engine.world import Machine, World
 from bitlathe._jobs import probes
-from bitlathe._model.files import read_json
 from bitlathe._model.tokenizer import load_tokenizer
 from bitlathe._plan.memory import default_memory
 from bitlathe.contracts import Chat
@@ -29,11 +29,8 @@ class Reference:
 
     @property
     def end_tokens(self) -> list[int]:
-        files = self._checkpoint.files
-        path = files.folder / "generation_config.json"
-        declared = (read_json(path) if path.exists() else files.config).get("eos_token_id")
-        tokens = declared if isinstance(declared, list) else [declared]
-        return sorted({*tokens, self.tokenizer.eos_token_id} - {None})
+        own = self.tokenizer.eos_token_id
+        return sorted(self._checkpoint.files.end_tokens() | (set() if own is None else {own}))
 
     def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
         tokens = self.tokenizer(text, add_special_tokens=add_special_tokens).input_ids
@@ -92,6 +89,10 @@ class Reference:
         if thinking_on != thinking_off:
             chats |= probes.THINKING_CHATS
         return {name: chat for name, chat in chats.items() if self.prompt(chat)}
+
+    def without_thinking(self, chat: Chat) -> Chat:
+        """Where the template has that switch, so that a short answer is not spent on reasoning."""
+        return replace(chat, thinking=False) if "thinking off" in self.chats() else chat
 
     @torch.no_grad()
     def logits(self, sequences: Sequence[Sequence[int]], last: int = 1) -> list[Tensor]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from bitlathe._jobs import probes
-from bitlathe._model.files import ModelFiles, read_json
+from bitlathe._model.files import ModelFiles
 from bitlathe._model.model import Model
 from bitlathe._model.side_files import is_document
 from bitlathe._model.tokenizer import load_tokenizer
@@ -33,7 +33,7 @@ def with_tokenizer_judged(quality: Quality, source: Model, files: ModelFiles) ->
     if _is_scrambled(expected, found):
         return replace(quality, fault="its tokenizer gives tokens other ids than the source's")
     differences = list(_differences(expected, found, is_decoder=not source.layout.task))
-    if lost := _end_tokens(source.files) - _end_tokens(files):
+    if lost := source.files.end_tokens() - files.end_tokens():
         differences.append(f"it no longer stops at token {min(lost)}")
     return replace(quality, differences=tuple(differences))
 
@@ -42,7 +42,7 @@ def _are_copies(source: ModelFiles, files: ModelFiles) -> bool:
     """Spares the seconds that a large vocabulary takes to load."""
     names = [name for name in {*source.side_files(), *files.side_files()} if not is_document(name)]
     same, _, _ = filecmp.cmpfiles(source.folder, files.folder, names, shallow=False)
-    return len(same) == len(names) and _end_tokens(source) <= _end_tokens(files)
+    return len(same) == len(names) and source.end_tokens() <= files.end_tokens()
 
 
 def _is_scrambled(expected: Any, found: Any) -> bool:
@@ -80,10 +80,3 @@ def _framings(tokenizer: Any, is_decoder: bool) -> list[list[int]]:
     """A decoder's prompt should stay open, so it may lose an end token left over from training."""
     ids = tokenizer(_TEXTS[0]).input_ids
     return [ids, ids[:-1]] if is_decoder and ids[-1] == tokenizer.eos_token_id else [ids]
-
-
-def _end_tokens(files: ModelFiles) -> set[int]:
-    path = files.folder / "generation_config.json"
-    declared = (read_json(path) if path.exists() else files.config).get("eos_token_id")
-    tokens = declared if isinstance(declared, list) else [declared]
-    return {token for token in tokens if token is not None}

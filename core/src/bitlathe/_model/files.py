@@ -179,6 +179,13 @@ class ModelFiles:
     def has_tokenizer(self) -> bool:
         return any(map(side_files.is_vocabulary, self._names))
 
+    def end_tokens(self) -> set[int]:
+        """Those at which transformers stops: the generation settings', or else the config's."""
+        path = self.folder / "generation_config.json"
+        declared = (read_json(path) if path.exists() else self.config).get("eos_token_id")
+        tokens = declared if isinstance(declared, list) else [declared]
+        return {token for token in tokens if token is not None}
+
     def other_files(self) -> list[str]:
         """The files that are no part of the model."""
         own = {self._CONFIG, self._entry, *self._files, *self.side_files()}

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from textwrap import shorten
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import transformers
 from jinja2 import TemplateError
@@ -13,12 +14,17 @@ from bitlathe.contracts import read_tokenizer
 from bitlathe.errors import ModelError
 
 LAST_ANSWER = "The-last-word"
+# Planning, writing, calibrating and scoring all ask, and a large one takes seconds to load.
+_LOADED: WeakKeyDictionary[ModelFiles, Any] = WeakKeyDictionary()
 
 
 def load_tokenizer(files: ModelFiles) -> Any:
+    if files in _LOADED:
+        return _LOADED[files]
     tokenizer = _load("tokenizer", read_tokenizer, files)
     if not tokenizer("a", add_special_tokens=False).input_ids:
         raise ModelError(f"{files.name} has no tokenizer files: add them, or give input_ids rows.")
+    _LOADED[files] = tokenizer
     return tokenizer
 
 

@@ -7,10 +7,9 @@ from bitlathe.contracts._data import Measure
 from bitlathe.contracts._plan import Plan, Runtime
 from bitlathe.contracts._running import Check
 
-NOTICEABLE_KL = 0.15
 _VERDICTS = ("practically the same as", "close to", "noticeably worse than", "much worse than")
 # Where each of those verdicts ends.
-_KL_LIMITS = (0.02, NOTICEABLE_KL, 0.5, 1.5)
+_KL_LIMITS = (0.02, 0.15, 0.5, 1.5)
 _COSINE_LIMITS = (0.99, 0.95, 0.85, 0.5)
 _RUINOUS_AGREEMENT = 0.35
 # A source is sure of its choices if a guess is this far from it. Trained decoders are beyond 5.
